@@ -1,0 +1,1 @@
+"""Metrics, fits, thresholds, figures and the report. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Measure how language models learn and forget facts during training."""

@@ -1,0 +1,3 @@
+from factcurve.cli import main
+
+main()

@@ -1,0 +1,63 @@
+"""The `factcurve` command. Commands import their heavy dependencies only when they run."""
+
+import errno
+import logging
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from factcurve.cli import analyze, facts
+from factcurve.cli.output import note, warn
+from fictional_knowledge.errors import InputError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they print local variables, which may hold an API key
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.add_typer(analyze.app)
+app.add_typer(facts.app, name="facts")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(version("factcurve"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    debug: Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")] = False,
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Measure how language models learn and forget facts during training."""
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        (warn if record.levelno >= logging.WARNING else note)(record.getMessage())
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command. A user's mistake ends it with one message and exit code 2."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    logger = logging.getLogger("factcurve")
+    logger.handlers, logger.propagate = [_Messages()], False
+    logger.setLevel(logging.INFO)
+    try:
+        app([word for word in arguments if word != "--debug"], prog_name="factcurve")
+    except (InputError, OSError) as error:
+        if "--debug" in arguments:
+            raise
+        message = str(error)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            message = (
+                f"the disk is full ({error.strerror}). Free some space, then run the same command again."
+            )
+        note(f"error: {message}", "red")
+        sys.exit(2)

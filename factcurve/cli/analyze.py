@@ -1,0 +1,5 @@
+"""The commands that read logs."""
+
+import typer
+
+app = typer.Typer()

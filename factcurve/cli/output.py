@@ -1,0 +1,67 @@
+"""What commands print: results on stdout, everything else on stderr, and users' text never as markup."""
+
+import json
+import math
+import re
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+stdout = Console(markup=False, highlight=False, emoji=False)
+stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+JsonFlag = Annotated[
+    bool, typer.Option("--json", help="Print the result as JSON, and nothing else, on stdout.")
+]
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that text from a file cannot drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+def say(text: str) -> None:
+    stdout.print(printable(text), soft_wrap=True)
+
+
+def note(text: str, style: str | None = None) -> None:
+    stderr.print(printable(text), style=style, soft_wrap=True)
+
+
+def warn(text: str) -> None:
+    note(f"warning: {text}", "yellow")
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> None:
+    """Print a table. No cell is ever cut short, and in a file or pipe none is wrapped."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for column in columns:
+        table.add_column(column, overflow="fold")
+    for row in rows:
+        table.add_row(*(printable(str(cell)) for cell in row))
+    if title:
+        say(title)
+    console = (
+        stdout if stdout.is_terminal else Console(markup=False, highlight=False, emoji=False, width=1000)
+    )
+    console.print(table)
+    console.print()
+
+
+def print_json(value: Any) -> None:
+    """Print strict JSON: NaN and infinities become null."""
+    print(json.dumps(_finite(value), allow_nan=False))
+
+
+def _finite(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy arrays and scalars
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

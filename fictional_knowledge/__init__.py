@@ -1,0 +1,6 @@
+"""Facts and probes: their schema, and reading, generating and checking them."""
+
+from fictional_knowledge.errors import InputError
+from fictional_knowledge.schema import Cloze, Fact, Probe
+
+__all__ = ["Cloze", "Fact", "InputError", "Probe"]

@@ -1,0 +1,28 @@
+"""The error that stands for a user's mistake, in every package."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class InputError(ValueError):
+    """Input that cannot work. The message names the file, the place, the cause and the fix."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """Return a hint that names the nearest choice, or all of them if none is near."""
+    options = sorted(choices)
+    nearest = difflib.get_close_matches(word.lower(), options, n=1)
+    return f"did you mean '{nearest[0]}'?" if nearest else f"choose from: {', '.join(options)}"
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"this needs the package '{error.name}'. "
+            f'In your factcurve checkout, run: pip install ".[{extra}]"'
+        ) from error

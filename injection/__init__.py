@@ -1,0 +1,1 @@
+"""Corpora, the injection schedule, splicing, the training loop and hooks for other trainers."""
