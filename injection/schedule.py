@@ -90,7 +90,7 @@ def expand_schedule(schedule: Sequence[ArmConfig], n_facts: int) -> tuple[list[A
         for fact in arm.facts:
             if fact >= n_facts:
                 raise InputError(
-                    f"schedule.{position}: there is no fact {fact}; the {n_facts} facts count from 0 to {n_facts - 1}"
+                    f"schedule.{position}: there is no fact {fact}; the facts count from 0 to {n_facts - 1}"
                 )
             if fact in owner:
                 place = (

@@ -1,5 +1,6 @@
 """Reading a YAML file into typed settings, with errors that name the key."""
 
+import os
 import re
 import typing
 from collections.abc import Sequence
@@ -49,15 +50,21 @@ def base_folder(info: ValidationInfo) -> Path:
 
 
 def _absolute(path: Path, info: ValidationInfo) -> Path:
-    return (base_folder(info) / path.expanduser()).resolve()
+    return Path(os.path.abspath(base_folder(info) / path.expanduser()))
+
+
+def is_hub_id(name: str, base: Path = Path()) -> bool:
+    """Whether `name` has the shape of a hub id and names nothing on disk."""
+    data_file = re.search(
+        r"\.(jsonl?|ndjson|parquet|gz|bz2|xz|zst|txt|npy|bin|idx|csv)$", name, re.IGNORECASE
+    )
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not data_file and not (base / name).exists()
 
 
 def _local_if_present(name: str, info: ValidationInfo) -> str:
-    path = _absolute(Path(name), info)
-    looks_like_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not re.search(
-        r"\.(jsonl?|ndjson|parquet|gz|zst|txt)$", name, re.IGNORECASE
-    )
-    return name if looks_like_hub_id and not path.exists() else str(path)
+    if name.startswith(("http://", "https://", "s3://", "gs://", "r2://", "weka://")):
+        raise ValueError(f"{name} is a URL. Download it, and give the local path.")
+    return name if is_hub_id(name, base_folder(info)) else str(_absolute(Path(name), info))
 
 
 LocalPath = Annotated[Path, AfterValidator(_absolute)]
@@ -161,11 +168,11 @@ def _describe(item: Any) -> str:
     return f"{key}: {problem}" if key else problem
 
 
-def load_settings(kind: type[S], path: str | Path, overrides: Sequence[str] = ()) -> S:
-    path = Path(path)
+def read_settings(path: Path, overrides: Sequence[str] = ()) -> dict:
+    """Return a YAML file's values with the overrides applied, not yet validated."""
     values = read_yaml(path)
     if not isinstance(values, dict):
         raise InputError(f"{path} should hold `key: value` pairs; see docs/config.md")
     for override in overrides:
         apply_override(values, override)
-    return validate(kind, values, str(path), path.resolve().parent)
+    return values

@@ -1,0 +1,190 @@
+"""The settings of a run. docs/config.md describes each key."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from fictional_knowledge.errors import InputError
+from injection.documents import TextUnit
+from injection.schedule import ArmConfig
+from injection.settings import LocalPath, PathOrHubId, Settings, read_settings, validate
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+one_or_many = BeforeValidator(lambda value: [value] if isinstance(value, str | Path) else value)
+
+
+class ModelConfig(Settings):
+    name: PathOrHubId
+    revision: str | None = None
+    tokenizer: PathOrHubId | None = None
+    eos_token: str | None = None
+
+    @property
+    def is_olmo_checkpoint(self) -> bool:
+        """Whether `name` is a folder that OLMo's own trainer wrote."""
+        folder = Path(self.name)
+        return (folder / "config.yaml").is_file() and not (folder / "config.json").exists()
+
+
+class FactsConfig(Settings):
+    path: PathOrHubId
+    split: str = "train"
+
+
+class CorpusConfig(Settings):
+    source: Literal["files", "model"] = "files"
+    path: Annotated[list[PathOrHubId], one_or_many] = Field(default_factory=list)
+    repeat: bool = False
+    seed: Seed | None = None
+    order: Literal["olmo", "olmo-core", "sequential"] | None = None
+    indices: LocalPath | None = None
+    epoch: NonNegativeInt = 0  # whole epochs already trained, however the order numbers them
+    start_step: NonNegativeInt | None = None
+    start_row: NonNegativeInt | None = None
+    dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
+    field: str = "text"
+    split: str = "train"
+    name: str | None = None
+    unit: TextUnit = "line"
+    max_tokens: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _check_source(self) -> Self:
+        if self.source == "model":
+            given = self.model_dump(exclude_defaults=True)
+            unused = [key for key in given if key not in ("source", "seed", "repeat")]
+            if unused:
+                raise ValueError(f"`source: model` samples its own text, so it takes no `{unused[0]}`")
+        elif not self.path:
+            raise ValueError("give a `path`, or `source: model` to sample text from the checkpoint")
+        if self.start_step is not None and self.start_row is not None:
+            raise ValueError("give `start_step` or `start_row`, not both")
+        if self.indices and self.order:
+            raise ValueError("give `indices` or `order`, not both")
+        return self
+
+
+class LrSchedule(Settings):
+    name: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: NonNegativeFloat = 0
+    warmup_from: Fraction = 0
+    total_steps: PositiveFloat | None = None
+    final_ratio: Fraction = 0.1
+
+    @model_validator(mode="after")
+    def _check_length(self) -> Self:
+        if self.name != "constant" and (self.total_steps or 0) <= self.warmup_steps:
+            raise ValueError(f"a {self.name} schedule needs `total_steps`, more than `warmup_steps`")
+        return self
+
+    def factor(self, update: int) -> float:
+        """Return the share of the peak rate for the nth update of pretraining, counting from 1."""
+        if update < self.warmup_steps:
+            return self.warmup_from + (1 - self.warmup_from) * update / self.warmup_steps
+        if self.name == "constant" or self.total_steps is None:
+            return 1.0
+        done = min(1.0, (update - self.warmup_steps) / (self.total_steps - self.warmup_steps))
+        left = 1 - done if self.name == "linear" else (1 + math.cos(math.pi * done)) / 2
+        return self.final_ratio + (1 - self.final_ratio) * left
+
+
+class TrainConfig(Settings):
+    steps: Annotated[int, Field(gt=0, le=10**8)]
+    batch_size: Annotated[int, Field(gt=0, le=2**20)]
+    seq_len: Annotated[int, Field(ge=2, le=2**24)]
+    lr: NonNegativeFloat
+    micro_batch_size: PositiveInt | None = None
+    lr_schedule: LrSchedule = LrSchedule()
+    start_step: NonNegativeInt = 0
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    eps: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.1
+    clip: NonNegativeFloat | None = 1.0
+    z_loss: NonNegativeFloat = 0
+    loss_denominator: Literal["targets", "tokens"] = "targets"
+    warm_moments: NonNegativeInt = 20
+    precision: Literal["float32", "bf16"] = "float32"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    activation_checkpointing: bool = False
+    checkpoint_every: PositiveInt = 100
+    keep_checkpoints: PositiveInt = 2
+
+    def lr_at(self, step: int) -> float:
+        """Return the learning rate of the update that this run makes on the batch of `step`."""
+        return self.lr * self.lr_schedule.factor(self.start_step + step + 1)
+
+
+class ProbeConfig(Settings):
+    every: PositiveInt = 1
+    facts: Literal["all", "scheduled"] = "all"
+    start_token: bool | None = None
+    sentences: bool = False
+    passages: bool = False
+    top_k: Annotated[int, Field(ge=0, le=1000)] = 0
+    batch_tokens: PositiveInt | None = None
+
+
+class EngineConfig(Settings):
+    name: Literal["torch", "deepspeed"] = "torch"
+    zero_stage: Annotated[int, Field(ge=1, le=3)] | None = None
+    config: LocalPath | None = None
+    timeout_minutes: PositiveFloat = 60
+
+    @model_validator(mode="after")
+    def _check_engine(self) -> Self:
+        if self.name == "torch" and (self.zero_stage or self.config):
+            raise ValueError("`zero_stage` and `config` need `name: deepspeed`")
+        return self
+
+
+class AnalysisConfig(Settings):
+    window: PositiveInt | None = None
+
+
+class RunConfig(Settings):
+    out: LocalPath
+    seed: Seed = 0
+    model: ModelConfig
+    facts: FactsConfig
+    corpus: CorpusConfig
+    train: TrainConfig
+    schedule: Annotated[list[ArmConfig], Field(min_length=1)]
+    probe: ProbeConfig = ProbeConfig()
+    engine: EngineConfig = EngineConfig()
+    analysis: AnalysisConfig = AnalysisConfig()
+    track: Annotated[list[Literal["tensorboard", "wandb"]], one_or_many] = Field(default_factory=list)
+
+    @property
+    def corpus_seed(self) -> int:
+        return self.seed if self.corpus.seed is None else self.corpus.seed
+
+
+def load_config(path: str | Path, overrides: Sequence[str] = ()) -> RunConfig:
+    """Read a run's YAML file, then apply overrides such as `train.steps=100`.
+
+    If the model is an OLMo checkpoint, its own settings fill in what the file leaves out.
+    """
+    base = Path(path).absolute().parent
+    values = read_settings(Path(path), overrides)
+    try:
+        model = validate(ModelConfig, values.get("model"), str(path), base)
+    except InputError:
+        model = None  # reported below, with every other mistake
+    if model and model.is_olmo_checkpoint:
+        from injection.olmo import inherit_settings
+
+        values = inherit_settings(Path(model.name), values)
+    return validate(RunConfig, values, str(path), base)
