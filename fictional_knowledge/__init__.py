@@ -2,6 +2,18 @@
 
 from fictional_knowledge.dataset import load_facts, save_facts
 from fictional_knowledge.errors import InputError
+from fictional_knowledge.rules import Problem, check_facts
 from fictional_knowledge.schema import Cloze, Fact, Probe
+from fictional_knowledge.template import template_facts
 
-__all__ = ["Cloze", "Fact", "InputError", "Probe", "load_facts", "save_facts"]
+__all__ = [
+    "Cloze",
+    "Fact",
+    "InputError",
+    "Probe",
+    "Problem",
+    "check_facts",
+    "load_facts",
+    "save_facts",
+    "template_facts",
+]

@@ -1,0 +1,199 @@
+"""The rules that a dataset should keep. The generators and `facts check` share them."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from functools import lru_cache
+
+from fictional_knowledge.schema import KINDS, Cloze, Fact
+from fictional_knowledge.text import (
+    content_words,
+    find_names,
+    has_phrase,
+    invented_names,
+    lower_case_words,
+    ngrams,
+    sentences,
+    words,
+)
+
+MIN_INPUT_WORDS = 5
+MAX_COMPOSITION_TARGET_WORDS = 4
+MAX_SEMANTIC_SIMILARITY = 0.9  # difflib's ratio over words, against the memorization input
+MAX_COPIED_SHARE = 0.8  # of a paraphrase's four-word runs, in any one earlier text
+MAX_ONE_SENTENCE_SHARE = 0.8  # of a composition input's content words, in a sentence with the target
+
+_PRONOUN = re.compile(r"^\W*(?:his|her|its|their|this|these)\b|\b(?:he|she|it|they)\b", re.I)
+_BLANK = re.compile(r"_|\[(?:blank|mask|target|answer|name|insert[^\]]*)\]|<[a-z ]+>|(?:\.\.\.|…)\s*$", re.I)
+_PLACEHOLDER = re.compile(r"___|\[(?:blank|mask|name|date|year|insert|your)\b[^\]]*\]|lorem ipsum|```", re.I)
+
+Flaw = tuple[str, str]  # the rule's fixed name, and the particulars
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One broken rule. `kind` is a probe kind, "paraphrase" or "passage"; `index` counts within it."""
+
+    fact: int
+    kind: str
+    index: int
+    problem: str
+    detail: str = ""
+
+
+class Register:
+    """The passages of a dataset so far and their names, to keep further facts from repeating either."""
+
+    def __init__(self, passages: Sequence[str] = ()) -> None:
+        self._passages: dict[str, int] = {}
+        self._owners: dict[str, int] = {}
+        # "Level" in "a Level 5 storm" is no name. With no dictionary at hand, the dataset serves as one.
+        self._ordinary = {word for passage in passages for word in lower_case_words(passage)}
+
+    def add(self, passage: str, number: int) -> None:
+        self._ordinary |= lower_case_words(passage)
+        self._passages.setdefault(_plain(passage), number)
+        for name in invented_names(passage):
+            self._owners.setdefault(name, number)
+
+    def flaws(self, passage: str) -> Iterator[Flaw]:
+        if (first := self._passages.get(_plain(passage))) is not None:
+            yield "duplicate passage", f"it repeats fact {first}"
+            return
+        for name in invented_names(passage):
+            if name in self._owners and name.lower() not in self._ordinary:
+                yield "shared name", f"'{name}' is also in fact {self._owners[name]}"
+
+
+def check_facts(facts: Sequence[Fact]) -> list[Problem]:
+    """Return every flaw in the facts, in file order. None of them stops a run."""
+    problems = []
+    register = Register([fact.passage for fact in facts])
+    for number, fact in enumerate(facts):
+        flaws = [*passage_flaws(fact.passage), *register.flaws(fact.passage)]
+        register.add(fact.passage, number)
+        problems += [Problem(number, "passage", 0, *flaw) for flaw in flaws]
+        problems += fact_problems(fact, number)
+    return problems
+
+
+def fact_problems(fact: Fact, number: int = 0) -> list[Problem]:
+    """Return the flaws of one fact's probes and paraphrases."""
+    problems = [
+        Problem(number, kind, index, *flaw)
+        for kind in KINDS
+        for index in range(len(fact.clozes(kind)))
+        for flaw in probe_flaws(fact, kind, index)
+    ]
+    for index in range(len(fact.paraphrases)):
+        problems += [Problem(number, "paraphrase", index, *flaw) for flaw in paraphrase_flaws(fact, index)]
+    return problems
+
+
+def passage_flaws(text: str) -> Iterator[Flaw]:
+    if match := _PLACEHOLDER.search(text):
+        yield "placeholder", f"it holds '{match[0]}'"
+
+
+def paraphrase_flaws(fact: Fact, index: int) -> Iterator[Flaw]:
+    text = fact.paraphrases[index]
+    yield from passage_flaws(text)
+    for number, cloze in enumerate(fact.memorization):
+        target = cloze.target.strip()
+        if target not in text:
+            yield "paraphrase lacks target", f"'{target}' (memorization probe {number}) is missing"
+        elif not has_phrase(text, target):
+            yield "target only inside a word", f"'{target}' (memorization probe {number}) never stands alone"
+    runs = _runs(text)
+    for number in range(index + 1):
+        earlier = fact.variant(number)
+        if _plain(text) == _plain(earlier) or len(runs & _runs(earlier)) > MAX_COPIED_SHARE * len(runs):
+            source = f"paraphrase {number - 1}" if number else "the passage"
+            yield "paraphrase not distinct", f"it copies the wording of {source}"
+            break
+
+
+@lru_cache(maxsize=64)
+def _plain(text: str) -> str:
+    return f" {' '.join(words(text))} "
+
+
+@lru_cache(maxsize=64)
+def _runs(text: str) -> set[tuple[str, ...]]:
+    # Runs stay inside sentences, so shuffling the sentences changes none of them.
+    return {run for sentence in sentences(text) for run in ngrams(words(sentence), 4)}
+
+
+def probe_flaws(fact: Fact, kind: str, index: int) -> Iterator[Flaw]:
+    clozes = fact.clozes(kind)
+    cloze = Cloze(clozes[index].input.rstrip(), clozes[index].target.strip())
+    yield from _cloze_flaws(cloze, fact.passage)
+    if any(words(other.input) == words(cloze.input) for other in clozes[:index]):
+        yield "duplicate probe", "an earlier probe of this kind has the same input"
+    if kind == "memorization":
+        if not has_phrase(fact.passage, f"{cloze.input} {cloze.target}"):
+            yield "not verbatim", "input and target, joined by a space, are not in the passage"
+        return
+    sentence = _plain(f"{cloze.input} {cloze.target}")
+    for number, text in enumerate((fact.passage, *fact.paraphrases)):
+        if sentence in _plain(text):
+            source = f"paraphrase {number - 1}" if number else "the passage"
+            yield "probe copies training text", f"{source} has it word for word"
+            break
+    yield from _semantic_flaws(cloze, fact, index) if kind == "semantic" else _composition_flaws(cloze, fact)
+
+
+def _cloze_flaws(cloze: Cloze, passage: str) -> Iterator[Flaw]:
+    text, target = cloze
+    # A longer word that starts with the target gives it away too (European, Europe), but 12 is not in 1250.
+    gives_away = target[-1:].isalpha() and len(target) > 3 and re.search(rf"(?<!\w){re.escape(target)}", text)
+    if gives_away or has_phrase(text, target):
+        yield "input holds target", f"'{target}' is already in the input"
+    elif has_phrase(text.lower(), target.lower()):
+        yield "input holds target in another case", f"'{target}' is already in the input"
+    if text.endswith(tuple("\"'“‘«([{")):
+        yield "input ends in quote or bracket", f"a space will come between {text[-1]} and the target"
+    if re.search(r"\w-$", text):
+        yield "input ends inside a word", "a space will come between the hyphen and the target"
+    if match := _BLANK.search(text) or _BLANK.search(target):
+        yield "underscore or blank", f"it holds '{match[0]}'"
+    if not words(target):
+        yield "target has no word", f"the target is '{target}'"
+    if len(text.split()) < MIN_INPUT_WORDS:
+        yield "input too short", f"it has fewer than {MIN_INPUT_WORDS} words"
+    if _PRONOUN.search(text) and not find_names(text) and not names_something(text, passage):
+        yield "pronoun subject", "the input does not name what it is about"
+
+
+def names_something(text: str, passage: str) -> bool:
+    """Say whether a text holds a name, or part of one, from the passage."""
+    parts = {part for name in find_names(passage) for part in name.split() if content_words(part)}
+    return any(has_phrase(text, part) for part in parts)
+
+
+def _semantic_flaws(cloze: Cloze, fact: Fact, index: int) -> Iterator[Flaw]:
+    if not fact.memorization:
+        return
+    # With equal counts the two lists are parallel. Otherwise any probe with this target may be the source.
+    parallel = len(fact.semantic) == len(fact.memorization)
+    sources = fact.memorization[index : index + 1] if parallel else fact.memorization
+    sources = tuple(source for source in sources if source.target.strip() == cloze.target)
+    if not sources:
+        yield "semantic target differs", f"'{cloze.target}' is not the target of its memorization probe"
+    for source in sources:
+        matcher = SequenceMatcher(None, words(source.input), words(cloze.input), autojunk=False)
+        if matcher.ratio() > MAX_SEMANTIC_SIMILARITY:
+            yield "semantic not reworded", "it has nearly the words of its memorization probe"
+            break
+
+
+def _composition_flaws(cloze: Cloze, fact: Fact) -> Iterator[Flaw]:
+    if len(cloze.target.split()) > MAX_COMPOSITION_TARGET_WORDS:
+        yield "target too long", f"'{cloze.target}' has more than {MAX_COMPOSITION_TARGET_WORDS} words"
+    asked = content_words(cloze.input)
+    for sentence in sentences(fact.passage):
+        shared = asked & content_words(sentence)
+        if has_phrase(sentence, cloze.target) and len(shared) > MAX_ONE_SENTENCE_SHARE * len(asked):
+            yield "one sentence answers it", "a single sentence of the passage has its words and its target"
+            break
