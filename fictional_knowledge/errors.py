@@ -1,4 +1,4 @@
-"""The error that stands for a user's mistake, in every package."""
+"""The errors that every package raises for a user to read."""
 
 import difflib
 import importlib
@@ -8,6 +8,14 @@ from types import ModuleType
 
 class InputError(ValueError):
     """Input that cannot work. The message names the file, the place, the cause and the fix."""
+
+
+class RunStopped(Exception):
+    """A run ended early, with its log intact. `exit_code` is what a shell would expect."""
+
+    def __init__(self, message: str, exit_code: int = 1) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

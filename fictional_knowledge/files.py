@@ -1,6 +1,7 @@
 """Reading text as people save it, and writing files so that a kill leaves no half of one."""
 
 import codecs
+import glob
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -70,3 +71,9 @@ def write_text(path: str | Path, text: str) -> None:
     """Write UTF-8 text, all of it or none."""
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8", newline="")
+
+
+def remove_partials(path: Path) -> None:
+    """Delete what killed writers of `path` left behind. The caller must be its only writer."""
+    for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+        leftover.unlink()

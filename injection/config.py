@@ -172,13 +172,17 @@ class RunConfig(Settings):
         return self.seed if self.corpus.seed is None else self.corpus.seed
 
 
-def load_config(path: str | Path, overrides: Sequence[str] = ()) -> RunConfig:
+def load_config(
+    path: str | Path, overrides: Sequence[str] = (), *, out: str | Path | None = None
+) -> RunConfig:
     """Read a run's YAML file, then apply overrides such as `train.steps=100`.
 
     If the model is an OLMo checkpoint, its own settings fill in what the file leaves out.
     """
     base = Path(path).absolute().parent
-    values = read_settings(Path(path), overrides)
+    values = {str(key).strip().lower(): value for key, value in read_settings(Path(path), overrides).items()}
+    if out is not None:
+        values["out"] = Path(out).absolute()
     try:
         model = validate(ModelConfig, values.get("model"), str(path), base)
     except InputError:
@@ -188,3 +192,14 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> RunConfig:
 
         values = inherit_settings(Path(model.name), values)
     return validate(RunConfig, values, str(path), base)
+
+
+def model_config(name: str, revision: str | None = None, tokenizer: str | None = None) -> ModelConfig:
+    """Describe a model that was named on the command line."""
+    values = {"name": name, "revision": revision, "tokenizer": tokenizer}
+    config = validate(ModelConfig, values, "--model", Path.cwd())
+    if config.is_olmo_checkpoint:
+        from injection.olmo import inherit_settings
+
+        values = inherit_settings(Path(config.name), {"model": config.model_dump(exclude_none=True)})["model"]
+    return validate(ModelConfig, values, "--model", Path.cwd())

@@ -24,9 +24,6 @@ def _loading(what: str, name: str, revision: str | None) -> Iterator[dict[str, A
         raise InputError(f"cannot load the {what}: {name} does not exist")
     if revision and Path(name).exists():
         raise InputError(f"model.revision is '{revision}', but {name} is a folder, which has no revisions")
-    bars = transformers.utils.logging.is_progress_bar_enabled()
-    if Path(name).exists():
-        transformers.utils.logging.disable_progress_bar()
     try:
         yield {"revision": revision, "trust_remote_code": False}
     except InputError:
@@ -34,9 +31,6 @@ def _loading(what: str, name: str, revision: str | None) -> Iterator[dict[str, A
     except Exception as error:  # the hub, safetensors and tokenizers each raise their own types
         label = f"{name} at revision {revision}" if revision else name
         raise InputError(f"cannot load the {what} {label}: {str(error).strip():.600}") from error
-    finally:
-        if bars:
-            transformers.utils.logging.enable_progress_bar()
 
 
 def load_tokenizer(config: ModelConfig) -> Any:
@@ -88,6 +82,8 @@ def load_model(config: ModelConfig) -> Any:
 
 
 def choose_device(name: str) -> torch.device:
+    if name not in ("auto", "cpu", "cuda"):
+        raise InputError(f"unknown device '{name}'; choose from: auto, cpu, cuda")
     if name == "cuda" and not torch.cuda.is_available():
         raise InputError("the device is 'cuda', but torch finds no GPU here. Use 'cpu' or 'auto'.")
     if name == "cpu" or not torch.cuda.is_available():

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -141,3 +141,10 @@ def read_schedule(path: str | Path) -> list[ArmConfig]:
     else:
         values = {"schedule": values}
     return validate(_ScheduleFile, values, str(path), Path(path).parent).schedule
+
+
+def as_schedule(schedule: Sequence[ArmConfig | Mapping[str, Any]] | str | Path) -> list[ArmConfig]:
+    """Accept arms as settings, as dictionaries or as the path of a YAML file."""
+    if isinstance(schedule, str | Path):
+        return read_schedule(schedule)
+    return validate(_ScheduleFile, {"schedule": list(schedule)}, "the arms", Path()).schedule

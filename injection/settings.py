@@ -95,7 +95,7 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
 
 def parse_yaml(text: str, where: str) -> Any:
     try:
-        _check_size(text, where)
+        check_size(text, where)
         return yaml.load(text, _Loader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
@@ -104,7 +104,7 @@ def parse_yaml(text: str, where: str) -> Any:
         raise InputError(f"{where}{f', line {mark.line + 1}' if mark else ''}: {problem}.{hint}") from error
 
 
-def _check_size(text: str, where: str) -> None:
+def check_size(text: str, where: str) -> None:
     """Count from the parser's events, so that nothing is built before it is known to be small."""
     open_nodes: list[tuple[str | None, int]] = []
     sizes: dict[str | None, int] = {}

@@ -14,7 +14,7 @@ import h5py
 import numpy as np
 
 from fictional_knowledge.errors import InputError
-from fictional_knowledge.files import replacing
+from fictional_knowledge.files import remove_partials, replacing
 from fictional_knowledge.schema import Probe
 from probes.journal import encode_record, journal_head
 from probes.log import Arm, Injection
@@ -70,9 +70,8 @@ class LogWriter:
                 f"another process is writing {self.path}. Wait for it, or choose another output folder."
             ) from error
         self._journal: BinaryIO | None = None
-        for leftover in self.path.parent.iterdir():  # of a writer that was killed inside a fold
-            if leftover.name.startswith(f".{self.path.name}.") and leftover.suffix == ".partial":
-                leftover.unlink()
+        remove_partials(self.path)
+        remove_partials(journal_path(self.path))
 
     def __enter__(self) -> Self:
         return self

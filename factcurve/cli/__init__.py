@@ -2,15 +2,16 @@
 
 import errno
 import logging
+import os
 import sys
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from factcurve.cli import analyze, facts
+from factcurve.cli import analyze, facts, plan, score, study, training
 from factcurve.cli.output import note, warn
-from fictional_knowledge.errors import InputError
+from fictional_knowledge.errors import InputError, RunStopped
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -18,8 +19,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # they print local variables, which may hold an API key
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.add_typer(analyze.app)
+for commands in (training, plan, score, analyze):
+    app.add_typer(commands.app)
 app.add_typer(facts.app, name="facts")
+app.add_typer(study.app)
 
 
 def _print_version(asked: bool) -> None:
@@ -49,8 +52,13 @@ def main(arguments: list[str] | None = None) -> None:
     logger = logging.getLogger("factcurve")
     logger.handlers, logger.propagate = [_Messages()], False
     logger.setLevel(logging.INFO)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         app([word for word in arguments if word != "--debug"], prog_name="factcurve")
+    except RunStopped as stop:
+        note(f"stopped: {stop}", "red")
+        sys.exit(stop.exit_code)
     except (InputError, OSError) as error:
         if "--debug" in arguments:
             raise

@@ -1,0 +1,73 @@
+"""The commands that train: `demo`, `run` and `export`."""
+
+import logging
+import os
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from factcurve.cli.output import say
+
+app = typer.Typer()
+
+ConfigFile = Annotated[
+    Path, typer.Argument(metavar="RUN.yaml", help="The run's settings.", show_default=False)
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, as in train.steps=100. Repeatable."),
+]
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, typer.Option(help="The folder for the log and the report.")] = Path("runs/demo"),
+    overrides: Overrides = None,
+) -> None:
+    """Inject built-in facts into pythia-14m, log every step and report. Takes a few minutes on a laptop."""
+    recipe = Path(str(files("factcurve.data") / "demo.yaml"))
+    _train(recipe, overrides or [], out.absolute())
+
+
+@app.command()
+def run(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The run's folder, in place of the config's `out`.")
+    ] = None,
+    _local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = 0,  # from DeepSpeed's launcher
+) -> None:
+    """Train with facts injected, log the probes and report. The same command resumes a stopped run."""
+    _train(config, overrides or [], out and out.absolute())
+
+
+def _train(path: Path, overrides: list[str], out: Path | None) -> None:
+    from injection.config import load_config
+
+    config = load_config(path, overrides, out=out)
+    first_rank = os.environ.get("RANK", "0") == "0"
+    if not first_rank:
+        logging.getLogger("factcurve").setLevel(logging.ERROR)
+
+    from injection.runs import REPORT, run
+
+    log = run(config)
+    if first_rank:
+        from factcurve.cli.analyze import report_run
+
+        report_run(log, config.out / REPORT, config.analysis.window)
+
+
+@app.command()
+def export(
+    run_folder: Annotated[Path, typer.Argument(metavar="RUN_FOLDER", help="A run's `out` folder.")],
+    out: Annotated[Path, typer.Option(help="A new folder for the model and its tokenizer.")],
+    step: Annotated[int | None, typer.Option(help="The checkpoint to export; the latest by default.")] = None,
+) -> None:
+    """Save a run's trained model in transformers' format."""
+    from injection.export import export_model
+
+    say(f"Saved the model at step {export_model(run_folder, out, step)} to {out}")

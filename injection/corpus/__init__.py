@@ -1,0 +1,61 @@
+"""The background corpus. Its batch is a pure function of the settings and the step."""
+
+from typing import Any, Protocol
+
+import numpy as np
+
+from fictional_knowledge.errors import InputError
+from injection.config import RunConfig
+from injection.corpus.order import RowOrder
+from injection.corpus.text import tokenised
+from injection.corpus.token_files import SUFFIXES, TokenRows, open_token_file
+from injection.documents import expand_paths
+from injection.models import json_hash
+from injection.settings import is_hub_id
+
+
+class Corpus(Protocol):
+    fingerprint: str
+
+    def batch(self, step: int, rows: range) -> np.ndarray:
+        """Return these rows of the global batch, as int64 (rows, seq_len). Warming steps are negative."""
+
+
+class FileCorpus:
+    """Text or token files, checked against the vocabulary and the length of the run."""
+
+    def __init__(self, config: RunConfig, tokenizer: Any, vocabulary: int) -> None:
+        corpus, train = config.corpus, config.train
+        needed = train.steps * train.batch_size * train.seq_len
+        paths = expand_paths(path for path in corpus.path if not is_hub_id(path))
+        from_hub = any(map(is_hub_id, corpus.path))
+        token_paths = [path for path in paths if path.suffix.lower() in SUFFIXES]
+        if token_paths and (from_hub or len(token_paths) < len(paths)):
+            raise InputError(
+                f"corpus.path mixes token files ({token_paths[0].name}) with others; name one kind"
+            )
+        if token_paths and corpus.max_tokens:
+            raise InputError("corpus.max_tokens limits how much text is tokenised, and token files need none")
+        if token_paths:
+            named = set(token_paths)  # a glob matches both halves of a Megatron pair
+            data = [p for p in token_paths if p.suffix != ".idx" or p.with_suffix(".bin") not in named]
+            files = [open_token_file(path, corpus.dtype) for path in data]
+        else:
+            files = [tokenised(corpus, tokenizer, corpus.max_tokens or (needed if from_hub else None))]
+        self._rows = TokenRows(files, train.seq_len, vocabulary)
+        self.description = f"{self._rows.tokens:,} tokens in {len(self._rows):,} rows of {train.seq_len}"
+        if not len(self._rows):
+            raise InputError(f"the corpus is too short: it has {self.description}, so not one whole row")
+        preshuffled = all(file.path.suffix == ".bin" and file.row_length == train.seq_len for file in files)
+        self._order = RowOrder(config, len(self._rows), "sequential" if preshuffled else "olmo")
+        if self._order.steps_without_repeat < train.steps and not corpus.repeat:
+            raise InputError(
+                f"the corpus is too short: its {self.description} last for {self._order.steps_without_repeat:,} "
+                f"steps from the starting position, and the run has {train.steps:,} ({needed:,} tokens). "
+                "Add text, shorten the run, or set `corpus.repeat: true`."
+            )
+        self.fingerprint = json_hash([self._rows.fingerprint, self._order.identity])
+
+    def batch(self, step: int, rows: range) -> np.ndarray:
+        numbers = self._order.rows(step)[rows.start : rows.stop].tolist()
+        return np.stack([self._rows[number] for number in numbers]).astype(np.int64)

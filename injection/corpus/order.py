@@ -1,0 +1,100 @@
+"""Which rows of a corpus make up the batch of each step."""
+
+import hashlib
+from pathlib import Path
+
+import numpy as np
+
+from fictional_knowledge.errors import InputError
+from injection.config import RunConfig
+from injection.corpus.cache import cached
+from injection.corpus.token_files import TokenFile
+
+_FIRST_EPOCH = {"olmo": 0, "olmo-core": 1}
+_IN_MEMORY_ROWS = 2**22
+
+
+def shuffled_rows(count: int, seed: int) -> np.ndarray:
+    """Return OLMo's order of `count` rows. A long one is made in the cache and mapped from there."""
+    if count >= 2**32:
+        raise InputError(f"corpus: {count:,} rows are more than the 2^32 that can be shuffled")
+    generator = np.random.Generator(np.random.PCG64(seed))
+    if count <= _IN_MEMORY_ROWS:
+        order = np.arange(count, dtype=np.uint32)
+        generator.shuffle(order)
+        return order
+
+    def build(path: Path) -> None:
+        with open(path, "wb") as file:  # real writes, since a full disk kills a process that writes to a map
+            for start in range(0, count, _IN_MEMORY_ROWS):
+                file.write(np.arange(start, min(count, start + _IN_MEMORY_ROWS), dtype=np.uint32).data)
+        mapped = np.memmap(path, np.uint32, "r+")
+        generator.shuffle(np.asarray(mapped))
+        mapped.flush()
+
+    return np.memmap(cached(f"orders/{count}-{seed}.u32", build), np.uint32, "r")
+
+
+class RowOrder:
+    """An epoch is one pass in whole batches; as in OLMo, the rows left over are skipped."""
+
+    def __init__(self, config: RunConfig, rows: int, default_order: str) -> None:
+        corpus = config.corpus
+        self._batch_size, self._seed = config.train.batch_size, config.corpus_seed
+        self._name = corpus.order or default_order
+        self._given = _read_indices(corpus.indices, rows) if corpus.indices else None
+        self._rows = rows if self._given is None else len(self._given)
+        self._epoch = corpus.epoch
+        self._start = corpus.start_row or (corpus.start_step or 0) * self._batch_size
+        self._latest: tuple[int, np.ndarray] | None = None
+        self.steps_without_repeat = max(0, self._rows - self._start) // self._batch_size
+        ends = (
+            b"" if self._given is None else self._given[: 2**16].tobytes() + self._given[-(2**16) :].tobytes()
+        )
+        source = hashlib.sha256(ends).hexdigest() if ends else self._name
+        seed = self._seed if source in _FIRST_EPOCH else None
+        self.identity = [source, seed, self._rows, self._epoch, self._start]
+
+    def rows(self, step: int) -> np.ndarray:
+        """Return the rows of one global batch. Steps before 0, which warm the optimizer, count backwards."""
+        size = self._batch_size
+        places = self._start + step * size + np.arange(size)
+        if step < 0:
+            return self._look_up(0, places % self._rows)
+        if self._rows < size:
+            return np.array([self._look_up(*divmod(place, self._rows)) for place in places])
+        if step < self.steps_without_repeat:
+            return self._look_up(0, places)
+        per_epoch = self._rows // size
+        later = step - self.steps_without_repeat + max(0, self._start // size - per_epoch)
+        return self._look_up(1 + later // per_epoch, later % per_epoch * size + np.arange(size))
+
+    def _look_up(self, epoch: int, places: np.ndarray) -> np.ndarray:
+        if self._given is not None:
+            return self._given[places]
+        if self._name == "sequential":
+            return places
+        if self._latest is None or self._latest[0] != epoch:
+            seed = self._seed + _FIRST_EPOCH[self._name] + self._epoch + int(epoch)
+            self._latest = epoch, shuffled_rows(self._rows, seed)
+        return self._latest[1][places]
+
+
+def _read_indices(path: Path, rows: int) -> np.ndarray:
+    if not path.is_file():
+        raise InputError(f"corpus.indices: {path} does not exist")
+    with open(path, "rb") as file:
+        has_header = file.read(6) == b"\x93NUMPY"
+    try:
+        indices = np.load(path, mmap_mode="r") if has_header else np.memmap(path, np.uint32, "r")
+    except ValueError as error:
+        raise InputError(f"{path} is empty, truncated or not an array of row numbers: {error}") from error
+    if indices.ndim != 1 or indices.dtype.kind not in "iu" or not indices.size:
+        raise InputError(f"{path} is not a flat array of row numbers")
+    for _, part in TokenFile(path, indices.dtype, indices.size, indices.offset).pieces(whole=True):
+        if part.min() < 0 or part.max() >= rows:
+            raise InputError(
+                f"{path} names row {part.max()}, but the corpus has {rows:,} rows. "
+                "It was made for other files or another train.seq_len."
+            )
+    return indices

@@ -1,0 +1,98 @@
+"""A stand-in corpus: rows sampled from the checkpoint itself, at temperature 1.
+
+On such rows the expected gradient is zero, as it roughly is on the model's own pretraining data. Each
+row starts with the end-of-text token and has its own random stream, so a longer run only adds rows.
+"""
+
+import hashlib
+import io
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from injection.config import RunConfig
+from injection.corpus.cache import cached
+from injection.models import json_hash
+from injection.progress import track
+from probes import kernels, ranks
+from probes.forward import inference
+from probes.head import Head, device_of, find_head, replaced_forward
+
+_TILE = 2048
+
+
+class SampledCorpus:
+    def __init__(self, config: RunConfig, model: nn.Module, weights_hash: str, eos: int) -> None:
+        train = config.train
+        self._batch_size = train.batch_size
+        self._block_rows = size = min(64, max(8, 2**15 // train.seq_len))
+        key = json_hash([weights_hash, train.seq_len, config.corpus_seed, eos])[:32]
+
+        def build(block: int, path: Path) -> None:
+            rows = range(block * size, (block + 1) * size)
+            streams = (np.random.default_rng([config.corpus_seed, int(row < 0), abs(row)]) for row in rows)
+            draws = np.stack([stream.random((train.seq_len - 1, 2)) for stream in streams])
+            buffer = io.BytesIO()
+            np.save(buffer, sample_rows(model, eos, torch.from_numpy(draws)).numpy().astype(np.uint32))
+            path.write_bytes(buffer.getvalue())
+
+        def block_file(block: int) -> Path:
+            return cached(f"sampled/{key}/{block}.npy", partial(build, block))
+
+        first_row, end_row = -train.warm_moments * train.batch_size, train.steps * train.batch_size
+        blocks = range(first_row // size, -(-end_row // size))
+        for block in track(blocks[ranks.rank() :: ranks.world_size()], "Sampling the corpus"):
+            block_file(block)
+        self._files = {block: block_file(block) for block in blocks}
+        self.fingerprint = hashlib.sha256(key.encode() + self._files[0].read_bytes()).hexdigest()
+
+    def batch(self, step: int, rows: range) -> np.ndarray:
+        places = [divmod(step * self._batch_size + row, self._block_rows) for row in rows]
+        blocks = {block: np.load(self._files[block]) for block in {block for block, _ in places}}
+        return np.stack([blocks[block][row] for block, row in places]).astype(np.int64)
+
+
+def sample_rows(model: nn.Module, first_token: int, draws: torch.Tensor) -> torch.Tensor:
+    """Sample (rows, n + 1) ids, given uniform `draws` of shape (rows, n, 2)."""
+    device, head = device_of(model), find_head(model)
+    tokens = [torch.full((len(draws), 1), first_token, device=device)]
+    state: dict[str, Any] = {}
+    with inference(model):
+        for draw in draws.to(device).unbind(1):
+            fed = tokens[-1] if state else torch.cat(tokens, 1)
+            if head:
+                with replaced_forward(head.module, partial(_sampling_head, head, draw, tokens)):
+                    output = model(fed, use_cache=True, **state)
+            else:
+                output = model(fed, use_cache=True, **state)
+                tokens.append(_pick(list(output.logits[:, -1].float().split(_TILE, 1)), draw))
+            name = next((key for key in ("cache", "past_key_values", "cache_params") if key in output), None)
+            state = {name: output[name]} if name else {}
+    return torch.cat(tokens, 1).cpu()
+
+
+def _sampling_head(head: Head, draw: torch.Tensor, tokens: list, hidden: torch.Tensor) -> torch.Tensor:
+    weights, bias = head.module.weight.split(_TILE), head.module.bias
+    biases = [None] * len(weights) if bias is None else bias.split(_TILE)
+    states = hidden[:, -1].contiguous()
+    tiles = [head.finish_(kernels.linear(states, w, b)) for w, b in zip(weights, biases, strict=True)]
+    tokens.append(_pick(tiles, draw))
+    return hidden[..., :1].clone()
+
+
+def _pick(tiles: list[torch.Tensor], draw: torch.Tensor) -> torch.Tensor:
+    """Draw a tile of the vocabulary by its mass, then a token in it: two short cumulative sums, not a long one."""
+    peak = torch.stack([tile.amax(1) for tile in tiles]).amax(0)[:, None]
+    tiles = [kernels.exp_(tile.sub_(peak)) for tile in tiles]
+    chosen = _by_weight(torch.stack([tile.sum(1) for tile in tiles], 1), draw[:, :1])
+    rows = [tiles[tile][row] for row, tile in enumerate(chosen[:, 0].tolist())]
+    return chosen * _TILE + _by_weight(nn.utils.rnn.pad_sequence(rows, batch_first=True), draw[:, 1:])
+
+
+def _by_weight(weights: torch.Tensor, uniform: torch.Tensor) -> torch.Tensor:
+    cumulative = weights.cumsum(1, dtype=torch.float64)
+    return torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)

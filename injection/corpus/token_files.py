@@ -1,0 +1,160 @@
+"""Memory-mapped files of token ids: OLMo and Dolma `.npy`, and Megatron `.bin` with its `.idx`."""
+
+import hashlib
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from fictional_knowledge.errors import InputError
+from fictional_knowledge.files import sniff_encoding
+
+SUFFIXES = (".npy", ".bin", ".idx")
+FULL_SCAN_BYTES = 2**30  # a larger corpus is checked and fingerprinted by samples
+_PLAUSIBLE_ID = 2**19  # above any vocabulary in use
+_INDEX_HEAD = struct.Struct("<9sQBQQ")
+_INDEX_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+
+
+@dataclass(frozen=True)
+class TokenFile:
+    path: Path
+    dtype: np.dtype
+    count: int
+    offset: int = 0  # of the first id, in bytes
+    row_length: int | None = None  # if the file was written as rows of one length
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        """Map, copy and unmap, so that neither open files nor resident pages pile up."""
+        count = min(count, self.count - start)
+        if count <= 0:
+            return np.empty(0, self.dtype)
+        offset = self.offset + start * self.dtype.itemsize
+        return np.array(np.memmap(self.path, self.dtype, "r", offset, (count,)))
+
+    def pieces(self, whole: bool) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield (position, ids): all of the file, or eight stretches from its start to its end."""
+        size = 2**22 if whole else 2**13
+        spread = np.linspace(0, max(0, self.count - size), 8).astype(np.int64).tolist()
+        for start in range(0, self.count, size) if whole else sorted(set(spread)):
+            yield start, self.read(start, size)
+
+
+def open_token_file(path: Path, dtype: str | None) -> TokenFile:
+    """Open a file of ids. A header decides its dtype; else `dtype`, checked against the content; else that."""
+    is_megatron = path.suffix.lower() == ".idx" or path.with_suffix(".idx").exists()
+    with open(path, "rb") as file:
+        head = file.read(64)
+    sniff_encoding(head, path)  # names a Git LFS pointer
+    if is_megatron and path.suffix.lower() != ".npy":
+        opened = _open_megatron(path.with_suffix(".bin"), path.with_suffix(".idx"))
+    elif head.startswith(b"\x93NUMPY"):
+        opened = _open_numpy(path)
+    elif path.suffix.lower() == ".bin" and not dtype:
+        raise InputError(f"{path} has no .idx beside it. If it is a flat array of ids, set `corpus.dtype`.")
+    else:
+        return _open_flat(path, dtype)
+    if dtype and np.dtype(dtype).itemsize != opened.dtype.itemsize:
+        raise InputError(f"{path} says that it holds {opened.dtype.name}, but corpus.dtype is {dtype}")
+    return opened
+
+
+def _open_numpy(path: Path) -> TokenFile:
+    try:
+        array = np.load(path, mmap_mode="r", allow_pickle=False)
+    except ValueError as error:
+        raise InputError(f"{path} is truncated, or not an array of token ids: {error}") from error
+    if array.dtype.kind not in "iu" or array.ndim not in (1, 2) or not array.flags.c_contiguous:
+        raise InputError(f"{path} holds {array.dtype} of shape {array.shape}, not token ids in row order")
+    return TokenFile(path, array.dtype, array.size, array.offset, array.shape[1] if array.ndim == 2 else None)
+
+
+def _open_flat(path: Path, dtype: str | None) -> TokenFile:
+    size = path.stat().st_size
+
+    def as_dtype(name: str) -> TokenFile:
+        return TokenFile(path, np.dtype(name), size // np.dtype(name).itemsize)
+
+    def plausible(file: TokenFile) -> bool:
+        small = (ids.min() >= 0 and ids.max() < _PLAUSIBLE_ID for _, ids in file.pieces(whole=False))
+        return size % file.dtype.itemsize == 0 and all(small)
+
+    # Narrow ids read as wide ones are huge, but wide ones read as narrow look fine. So the widest wins.
+    found = next(filter(plausible, map(as_dtype, ("int64", "uint32"))), as_dtype("uint16"))
+    file = as_dtype(dtype) if dtype else found
+    if size % file.dtype.itemsize:
+        raise InputError(f"{path} is truncated: {size:,} bytes are no whole number of {file.dtype.name} ids")
+    if size and file.dtype.itemsize not in (1, found.dtype.itemsize):
+        raise InputError(
+            f"{path}: corpus.dtype is {dtype}, but the content reads as {found.dtype.name}. "
+            "Correct the dtype, or leave it out."
+        )
+    return file
+
+
+def _open_megatron(data: Path, index: Path) -> TokenFile:
+    if not data.exists():
+        raise InputError(f"{index} has no {data.name} beside it")
+    with open(index, "rb") as file:
+        head = file.read(_INDEX_HEAD.size)
+    magic, version, code, sequences, documents = _INDEX_HEAD.unpack(head.ljust(_INDEX_HEAD.size, b"\0"))
+    if magic != b"MMIDIDX\0\0" or version != 1 or code not in _INDEX_DTYPES or not sequences:
+        raise InputError(f"{index} is not a Megatron index of integer token ids (MMIDIDX, version 1)")
+    if index.stat().st_size < _INDEX_HEAD.size + 12 * sequences + 8 * documents:
+        raise InputError(f"{index} is truncated")
+    dtype = np.dtype(_INDEX_DTYPES[code])
+    sizes = TokenFile(index, np.dtype("<i4"), sequences, _INDEX_HEAD.size)
+    offsets = replace(sizes, dtype=np.dtype("<i8"), offset=_INDEX_HEAD.size + 4 * sequences)
+    length = int(sizes.read(sequences - 1, 1)[0])
+    expected = int(offsets.read(sequences - 1, 1)[0]) + length * dtype.itemsize
+    if data.stat().st_size != expected:
+        raise InputError(
+            f"{data} has {data.stat().st_size:,} bytes, but its index describes {expected:,}. "
+            "It is truncated, or one of several shards that must be joined first."
+        )
+    count = expected // dtype.itemsize
+    uniform = count == sequences * length and all((part == length).all() for _, part in sizes.pieces(False))
+    return TokenFile(data, dtype, count, row_length=length if uniform else None)
+
+
+def check_ids(ids: np.ndarray, start: int, file: TokenFile, vocabulary: int) -> None:
+    if ids.min() < 0 or ids.max() >= vocabulary:
+        place = int(np.argmax((ids < 0) | (ids >= vocabulary)))
+        raise InputError(
+            f"{file.path}, read as {file.dtype.name}: token {start + place:,} has the id {ids[place]}, beyond "
+            f"the model's vocabulary of {vocabulary}. The corpus was made with another tokenizer."
+        )
+
+
+class TokenRows:
+    """Files cut into rows as OLMo cuts them: each on its own, and its remainder dropped."""
+
+    def __init__(self, files: Sequence[TokenFile], seq_len: int, vocabulary: int) -> None:
+        self._files, self._seq_len, self._vocabulary = files, seq_len, vocabulary
+        self._first_rows = np.cumsum([0] + [file.count // seq_len for file in files])
+        self.tokens = sum(file.count for file in files)
+        whole = sum(file.count * file.dtype.itemsize for file in files) <= FULL_SCAN_BYTES
+        digest = hashlib.sha256()
+        for file in files:
+            digest.update(struct.pack("<Q", file.count))
+            for start, ids in file.pieces(whole):
+                check_ids(ids, start, file, vocabulary)
+                digest.update(ids.astype("<u4").data)
+            if file.row_length == seq_len + 1:
+                raise InputError(
+                    f"{file.path} holds rows of {file.row_length} tokens, the last being only a target. "
+                    f"Set train.seq_len to {file.row_length} to keep them whole."
+                )
+        self.fingerprint = digest.hexdigest()
+
+    def __len__(self) -> int:
+        return int(self._first_rows[-1])
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        number = int(np.searchsorted(self._first_rows, row, "right")) - 1
+        start = (row - int(self._first_rows[number])) * self._seq_len
+        ids = self._files[number].read(start, self._seq_len)
+        check_ids(ids, start, self._files[number], self._vocabulary)
+        return ids

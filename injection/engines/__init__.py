@@ -1,0 +1,1 @@
+"""Engines make one optimizer step, in one process or sharded over many."""

@@ -1,0 +1,149 @@
+"""Placing the scheduled passages in batches."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fictional_knowledge.errors import InputError
+from fictional_knowledge.schema import Fact
+from injection.schedule import ArmConfig, as_schedule, expand_schedule
+from probes.log import Injection
+from probes.spans import encode
+
+
+class Splicer:
+    """Plans which passage lands in which row, and splices batches accordingly.
+
+    A passage and the end-of-text token go in front of a row, whose tail is cut to keep its length.
+
+    Args:
+        schedule: the arms, as in a config's `schedule`, or the path of a YAML file that holds them.
+        batch_size: the rows of one optimizer step, over all ranks and accumulated micro-batches.
+        steps: the length of the run, if known. Later injections are left out, and counted in `left_out`.
+    """
+
+    def __init__(
+        self,
+        facts: Sequence[Fact],
+        tokenizer: Any,
+        schedule: Sequence[ArmConfig | Mapping[str, Any]] | str | Path,
+        *,
+        batch_size: int,
+        seq_len: int,
+        steps: int | None = None,
+    ) -> None:
+        if tokenizer.eos_token_id is None:
+            raise InputError("the tokenizer has no end-of-text token. Set its `eos_token`.")
+        self.facts, self.tokenizer, self.batch_size, self.seq_len = facts, tokenizer, batch_size, seq_len
+        self.schedule = as_schedule(schedule)
+        self.arms, planned = expand_schedule(self.schedule, len(facts))
+        _check_paraphrases(facts, planned)
+        keys = sorted({(injection.fact, injection.variant) for injection in planned})
+        encoded = encode(tokenizer, [facts[fact].variant(variant) for fact, variant in keys])
+        self._ids = {
+            k: torch.tensor([*ids, tokenizer.eos_token_id]) for k, ids in zip(keys, encoded, strict=True)
+        }
+        if keys:
+            self._check_length(*max(keys, key=lambda key: len(self._ids[key])))
+        due = [injection for injection in planned if steps is None or injection.step < steps]
+        self.left_out = len(planned) - len(due)
+        self._by_step = {
+            step: self._place(list(group)) for step, group in itertools.groupby(due, lambda i: i.step)
+        }
+        self._landed: dict[int, set[Injection]] = {}
+
+    @property
+    def injections(self) -> list[Injection]:
+        """The whole plan, by step and fact."""
+        return [injection for injections in self._by_step.values() for injection in injections]
+
+    def planned(self, step: int) -> list[Injection]:
+        return self._by_step.get(step, [])
+
+    def token_ids(self, injection: Injection) -> list[int]:
+        return self._ids[injection.fact, injection.variant].tolist()
+
+    def splice(self, input_ids: torch.Tensor, step: int, first_row: int = 0) -> torch.Tensor:
+        """Return `input_ids` (rows, seq_len) with this step's passages in it; the argument is not changed.
+
+        `step` is the number of updates made so far. For a micro-batch or one rank's share, `first_row` is
+        the place of its first row in the global batch.
+        """
+        if input_ids.ndim != 2 or input_ids.shape[1] != self.seq_len:
+            raise InputError(
+                f"the batch has shape {tuple(input_ids.shape)}, not (rows, seq_len = {self.seq_len})"
+            )
+        if not 0 <= first_row <= self.batch_size - len(input_ids):
+            raise InputError(
+                f"rows {first_row} to {first_row + len(input_ids) - 1} lie outside the batch of {self.batch_size}. "
+                "`batch_size` counts the rows of all ranks and micro-batches."
+            )
+        here = [i for i in self.planned(step) if 0 <= i.row - first_row < len(input_ids)]
+        spliced = input_ids.clone() if here else input_ids
+        for injection in reversed(here):  # each goes in front, so passages that share a row end up in order
+            row = spliced[injection.row - first_row]
+            row[:] = torch.cat([self._ids[injection.fact, injection.variant].to(row), row])[: self.seq_len]
+            self._landed.setdefault(step, set()).add(injection)
+        return spliced
+
+    def injected_tokens(self, step: int, rows: range) -> torch.Tensor:
+        """Return how many tokens at the front of each of these rows are injected."""
+        counts = [0] * len(rows)
+        for injection in self.planned(step):
+            if injection.row in rows:
+                counts[injection.row - rows.start] += injection.tokens
+        return torch.tensor(counts)
+
+    def take_landed(self, step: int) -> list[bool]:
+        """For each injection planned at `step`, say whether this process put it in a batch."""
+        landed = self._landed.pop(step, set())
+        return [injection in landed for injection in self.planned(step)]
+
+    def _check_length(self, fact: int, variant: int) -> None:
+        length = len(self._ids[fact, variant])
+        if length > self.seq_len:
+            raise InputError(
+                f"fact {fact}: its {f'paraphrase {variant}' if variant else 'passage'} has {length} tokens with "
+                f"the end-of-text token, longer than a row of {self.seq_len}. Raise seq_len to at least {length}."
+            )
+
+    def _place(self, injections: Sequence[Injection]) -> list[Injection]:
+        lengths = [len(self._ids[injection.fact, injection.variant]) for injection in injections]
+        rows: Sequence[int] | None = range(len(injections))
+        if len(injections) > self.batch_size:
+            rows = self._share_rows(lengths, evenly=True) or self._share_rows(lengths, evenly=False)
+        if rows is None:
+            raise InputError(
+                f"step {injections[0].step}: a batch of {self.batch_size} rows of {self.seq_len} tokens cannot "
+                f"hold its {len(lengths)} passages of {sum(lengths):,} tokens. "
+                "Raise batch_size or seq_len, or spread the facts out with `stagger` or `start`."
+            )
+        return [replace(i, row=row, tokens=n) for i, row, n in zip(injections, rows, lengths, strict=True)]
+
+    def _share_rows(self, lengths: Sequence[int], evenly: bool) -> list[int] | None:
+        """Put the longest passage first: into the emptiest row if `evenly`, else the fullest that has room."""
+        used, rows = [0] * self.batch_size, [0] * len(lengths)
+        for number in sorted(range(len(lengths)), key=lambda n: -lengths[n]):
+            fitting = [row for row, taken in enumerate(used) if taken + lengths[number] <= self.seq_len]
+            if not fitting:
+                return None
+            rows[number] = (min if evenly else max)(fitting, key=used.__getitem__)
+            used[rows[number]] += lengths[number]
+        return rows
+
+
+def _check_paraphrases(facts: Sequence[Fact], injections: Sequence[Injection]) -> None:
+    needed = {injection.fact: injection.variant for injection in injections}  # the last is the highest
+    short = [fact for fact, count in needed.items() if count > len(facts[fact].paraphrases)]
+    if short:
+        fact = min(short)
+        others = f", and {len(short) - 1} more facts have too few" if len(short) > 1 else ""
+        raise InputError(
+            f"schedule: fact {fact} has {len(facts[fact].paraphrases)} paraphrases, but its {needed[fact] + 1} "
+            f"encounters need {needed[fact]}{others}. Lower `times`, or add paraphrases with "
+            "`factcurve facts generate`."
+        )
