@@ -71,6 +71,12 @@ def save_facts(facts: Sequence[Fact], path: str | Path) -> None:
     save_records([to_record(fact) for fact in facts], path)
 
 
+def check_destination(path: Path) -> None:
+    """Refuse, before any work, a path that facts cannot be written to."""
+    if path.is_dir() or path.suffix.lower() not in SUFFIXES:
+        raise InputError(f"cannot write facts to {path}. Name a file that ends in {', '.join(SUFFIXES)}.")
+
+
 def save_records(records: Sequence[dict[str, Any]], path: str | Path) -> None:
     suffix = Path(path).suffix.lower()
     if suffix == ".parquet":
@@ -160,10 +166,10 @@ def _read_file(path: Path) -> list[Any]:
             return _read_parquet(path)
         if head.startswith((b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")):
             raise InputError(f"{path} is compressed. Unpack it first.")
-    return _parse_json(read_text(path, MAX_BYTES), path)
+    return parse_json(read_text(path, MAX_BYTES), path)
 
 
-def _parse_json(text: str, path: Path) -> list[Any]:
+def parse_json(text: str, path: Path) -> list[Any]:
     """Parse one list of objects, or objects one after another, whatever the file is called."""
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

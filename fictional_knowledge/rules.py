@@ -91,6 +91,12 @@ def fact_problems(fact: Fact, number: int = 0) -> list[Problem]:
     return problems
 
 
+def new_flaws(before: Fact, after: Fact) -> list[Flaw]:
+    """Return the flaws that an addition to a fact brings with it."""
+    old = set(fact_problems(before))
+    return [(problem.problem, problem.detail) for problem in fact_problems(after) if problem not in old]
+
+
 def passage_flaws(text: str) -> Iterator[Flaw]:
     if match := _PLACEHOLDER.search(text):
         yield "placeholder", f"it holds '{match[0]}'"
@@ -105,13 +111,17 @@ def paraphrase_flaws(fact: Fact, index: int) -> Iterator[Flaw]:
             yield "paraphrase lacks target", f"'{target}' (memorization probe {number}) is missing"
         elif not has_phrase(text, target):
             yield "target only inside a word", f"'{target}' (memorization probe {number}) never stands alone"
-    runs = _runs(text)
     for number in range(index + 1):
         earlier = fact.variant(number)
-        if _plain(text) == _plain(earlier) or len(runs & _runs(earlier)) > MAX_COPIED_SHARE * len(runs):
+        if _plain(text) == _plain(earlier) or copied_share(text, earlier) > MAX_COPIED_SHARE:
             source = f"paraphrase {number - 1}" if number else "the passage"
             yield "paraphrase not distinct", f"it copies the wording of {source}"
             break
+
+
+def copied_share(text: str, source: str) -> float:
+    """Return the share of a text's four-word runs that `source` has too."""
+    return len(_runs(text) & _runs(source)) / max(1, len(_runs(text)))
 
 
 @lru_cache(maxsize=64)
@@ -141,7 +151,7 @@ def probe_flaws(fact: Fact, kind: str, index: int) -> Iterator[Flaw]:
             source = f"paraphrase {number - 1}" if number else "the passage"
             yield "probe copies training text", f"{source} has it word for word"
             break
-    yield from _semantic_flaws(cloze, fact, index) if kind == "semantic" else _composition_flaws(cloze, fact)
+    yield from _semantic_flaws(cloze, fact) if kind == "semantic" else _composition_flaws(cloze, fact)
 
 
 def _cloze_flaws(cloze: Cloze, passage: str) -> Iterator[Flaw]:
@@ -172,15 +182,12 @@ def names_something(text: str, passage: str) -> bool:
     return any(has_phrase(text, part) for part in parts)
 
 
-def _semantic_flaws(cloze: Cloze, fact: Fact, index: int) -> Iterator[Flaw]:
+def _semantic_flaws(cloze: Cloze, fact: Fact) -> Iterator[Flaw]:
     if not fact.memorization:
         return
-    # With equal counts the two lists are parallel. Otherwise any probe with this target may be the source.
-    parallel = len(fact.semantic) == len(fact.memorization)
-    sources = fact.memorization[index : index + 1] if parallel else fact.memorization
-    sources = tuple(source for source in sources if source.target.strip() == cloze.target)
+    sources = [source for source in fact.memorization if source.target.strip() == cloze.target]
     if not sources:
-        yield "semantic target differs", f"'{cloze.target}' is not the target of its memorization probe"
+        yield "semantic target differs", f"'{cloze.target}' is the target of no memorization probe"
     for source in sources:
         matcher = SequenceMatcher(None, words(source.input), words(cloze.input), autojunk=False)
         if matcher.ratio() > MAX_SEMANTIC_SIMILARITY:

@@ -1,0 +1,234 @@
+"""The commands that make facts."""
+
+from collections import Counter
+from contextlib import suppress
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from factcurve.cli.output import JsonFlag, note, print_json, print_table, say, stderr
+from fictional_knowledge import InputError, load_facts, save_facts, template_facts
+from fictional_knowledge.dataset import check_destination
+from fictional_knowledge.llm.settings import Settings
+
+if TYPE_CHECKING:
+    from fictional_knowledge.llm.job import Job
+
+_TEMPLATE_OPTIONS = ("out", "backend", "n", "seed", "overwrite", "as_json")
+
+
+class Backend(StrEnum):
+    template = "template"
+    openai = "openai"
+
+
+def _api(text: str, *names: str, **limits: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="With --backend openai", **limits)
+
+
+def generate(
+    context: typer.Context,
+    out: Annotated[Path, typer.Option(help="The file to write: .json, .jsonl or .parquet.")],
+    backend: Annotated[
+        Backend, typer.Option(help="Built-in templates, or a model at OPENAI_BASE_URL with OPENAI_API_KEY.")
+    ] = Backend.template,
+    n: Annotated[int, typer.Option("-n", "--n", min=1, help="The number of facts.")] = Settings.n,
+    seed: Annotated[
+        int, typer.Option(help="Decides the topics, the names and the sampling.")
+    ] = Settings.seed,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --out if it exists.")] = False,
+    as_json: JsonFlag = False,
+    model: Annotated[str | None, _api("The model's name on the server.")] = None,
+    seed_texts: Annotated[
+        Path | None, _api("Real texts to rewrite, in place of the built-in topics.")
+    ] = None,
+    complete: Annotated[
+        str | None, _api("Facts or passages to add missing probes and paraphrases to.")
+    ] = None,
+    split: Annotated[str, _api("The split of --complete, for a folder or hub id.")] = "train",
+    prompts: Annotated[Path | None, _api("A folder of prompts that replace the built-in ones.")] = None,
+    words: Annotated[int, _api("A passage's length; half to twice this passes.", min=1)] = Settings.words,
+    paraphrases: Annotated[int, _api("Paraphrases a fact.", min=0)] = Settings.paraphrases,
+    probes: Annotated[int, _api("Probes of each kind a fact.", min=0)] = Settings.probes,
+    compositions: Annotated[int | None, _api("Composition probes a fact, if not --probes.", min=0)] = None,
+    temperature: Annotated[float, _api("The sampling temperature.", min=0, max=2)] = Settings.temperature,
+    max_tokens: Annotated[
+        int, _api("The limit on one reply, thinking included.", min=1)
+    ] = Settings.max_tokens,
+    attempts: Annotated[int, _api("Tries for one passage, paraphrase or probe.", min=1)] = Settings.attempts,
+    max_candidates: Annotated[int | None, _api("Facts to begin at most; by default 2n + 4.", min=1)] = None,
+    max_requests: Annotated[int | None, _api("Stop after sending this many requests.", min=0)] = None,
+    concurrency: Annotated[int, _api("Requests in flight at once.", min=1, max=256)] = Settings.concurrency,
+    timeout: Annotated[float, _api("Seconds to wait for one reply.", min=0.01)] = Settings.timeout,
+    dry_run: Annotated[
+        bool, _api("Estimate the requests and tokens, and send nothing.", "--dry-run")
+    ] = False,
+) -> None:
+    """Write fictional facts with paraphrases and probes. The same command resumes a stopped run."""
+    given = [
+        name
+        for name in context.params
+        if getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"
+    ]
+    if backend == Backend.template:
+        _refuse([name for name in given if name not in _TEMPLATE_OPTIONS], "needs --backend openai")
+        _from_templates(n, seed, out, overwrite, as_json)
+        return
+    if not model:
+        raise InputError("--backend openai needs --model, the model's name on the server")
+    if complete:
+        unused = ("n", "words", "seed_texts", "max_candidates")
+        _refuse(
+            [name for name in given if name in unused], "is for new passages, and cannot go with --complete"
+        )
+
+    from fictional_knowledge.llm.job import prepare
+
+    settings = Settings(
+        model=model,
+        n=n,
+        seed=seed,
+        words=words,
+        paraphrases=paraphrases,
+        probes=probes,
+        compositions=probes if compositions is None else compositions,
+        temperature=temperature,
+        max_tokens=max_tokens,
+        attempts=attempts,
+        max_candidates=max_candidates,
+        max_requests=max_requests,
+        concurrency=concurrency,
+        timeout=timeout,
+    )
+    job = prepare(
+        settings,
+        out,
+        prompts=prompts,
+        seed_texts=seed_texts,
+        complete=complete,
+        split=split,
+        overwrite=overwrite,
+    )
+    if job.texts:
+        note(f"Read {len(job.texts)} seed texts from {seed_texts}.")
+    (_estimate if dry_run else _run)(job, as_json)
+
+
+def prompts(folder: Annotated[Path, typer.Argument(help="Where to put the files.")]) -> None:
+    """Copy the built-in prompts to a folder, to edit and pass to `generate --prompts`."""
+    from fictional_knowledge.llm.prompts import export_prompts
+
+    say(f"Wrote {len(export_prompts(folder))} files to {folder}. Any that were there are kept.")
+
+
+def _refuse(options: list[str], reason: str) -> None:
+    if options:
+        raise InputError(f"--{options[0].replace('_', '-')} {reason}")
+
+
+def _from_templates(n: int, seed: int, out: Path, overwrite: bool, as_json: bool) -> None:
+    check_destination(out)
+    facts = template_facts(n, seed)
+    if overwrite or not out.exists():
+        save_facts(facts, out)
+    else:
+        existing = None
+        with suppress(InputError):
+            existing = load_facts(out)
+        if existing != facts:
+            raise InputError(f"{out} already exists. Choose another --out, or add --overwrite.")
+    if as_json:
+        print_json({"wanted": n, "passed": n, "seed": seed})
+    else:
+        say(f"Wrote {n} facts to {out}")
+
+
+def _estimate(job: "Job", as_json: bool) -> None:
+    from fictional_knowledge.llm.job import estimate
+
+    figures = estimate(job)
+    if as_json:
+        print_json(figures)
+        return
+    say(
+        "{facts} facts take {requests:,} requests if every reply passes, and {max_requests:,} at most.\n"
+        "That is about {prompt_tokens:,} prompt and {completion_tokens:,} completion tokens, "
+        "before retries and any thinking.".format(**figures)
+    )
+    if figures["saved_replies"]:
+        say(
+            f"{figures['saved_replies']:,} replies are already saved. Those that match will not be paid for again."
+        )
+
+
+def _run(job: "Job", as_json: bool) -> None:
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+    from fictional_knowledge.llm.job import run
+
+    columns = ("facts", BarColumn(), MofNCompleteColumn(), "{task.description}", TimeElapsedColumn())
+    with Progress(*columns, console=stderr, transient=True, redirect_stdout=False) as progress:
+        task = progress.add_task("", total=job.settings.n)
+        try:
+            side = run(
+                job,
+                lambda facts, requests, tokens: progress.update(
+                    task, completed=facts, description=f"{requests:,} requests, {tokens:,} tokens"
+                ),
+            )
+        except KeyboardInterrupt:
+            note(f"Interrupted. The replies so far are in {job.replies_file}; the same command resumes.")
+            raise typer.Exit(130) from None
+    if as_json:
+        print_json({key: value for key, value in side.items() if key != "prompts"})
+    else:
+        _print_summary(job, side)
+    if side["passed"] < side["wanted"]:
+        note(_shortfall(job, side), "red")
+        raise typer.Exit(1)
+
+
+def _print_summary(job: "Job", side: dict[str, Any]) -> None:
+    rows = [
+        (
+            name,
+            stage["replies"],
+            stage["accepted"],
+            "\n".join(f"{n} {why}" for why, n in stage["rejections"].items()),
+        )
+        for name, stage in side["stages"].items()
+        if stage["replies"]
+    ]
+    print_table(("stage", "replies", "accepted", "rejected"), rows)
+    spent = "{prompt_tokens:,} prompt and {completion_tokens:,} completion tokens"
+    say(f"This run: {{requests:,}} requests, {spent}.".format(**side["this_run"]))
+    if side["usage"]["replies"] > side["this_run"]["replies"]:
+        say(f"With earlier runs: {{replies:,}} replies, {spent}.".format(**side["usage"]))
+    if side["sha256"]:
+        say(
+            f"Wrote {len(job.facts) or side['passed']} facts to {job.out}, and their record to {job.side_file}"
+        )
+
+
+def _shortfall(job: "Job", side: dict[str, Any]) -> str:
+    if job.facts:
+        lines = [
+            f"Only {side['passed']} of {side['wanted']} facts are complete. All are kept, with what passed."
+        ]
+    else:
+        kept = "They are kept." if side["passed"] else "No facts were written."
+        lines = [f"Only {side['passed']} of {side['wanted']} facts passed. {kept}"]
+    for stage, count in Counter(side["failed"].values()).items():
+        numbers = [number for number, failed_at in side["failed"].items() if failed_at == stage]
+        which = f" (facts {', '.join(numbers[:10])}{', ...' if count > 10 else ''})" if job.facts else ""
+        lines.append(f"{count} fell short at the {stage} stage{which}.")
+    if any("cut off" in stage["rejections"] for stage in side["stages"].values()):
+        lines.append(f"Some replies were cut off at --max-tokens {job.settings.max_tokens}.")
+    if side["stopped"]:
+        lines.append(f"Stopped because {side['stopped']}. The same command resumes.")
+    else:
+        limits = "--attempts" if job.facts else "--max-candidates or --attempts"
+        lines.append(f"Raise {limits} to go on from here, or use a stronger model.")
+    return "\n".join(lines)

@@ -1,0 +1,50 @@
+"""The part of `facts check` that needs a model, and so torch."""
+
+from collections.abc import Sequence
+
+from fictional_knowledge import Fact, Problem
+from fictional_knowledge.schema import KINDS, list_probes
+from injection.config import ModelConfig
+from injection.models import choose_device, load_model, load_tokenizer
+from probes.head import text_config
+from probes.scorer import ProbeScorer
+from probes.spans import encode
+
+
+def check_with_model(
+    facts: Sequence[Fact], name: str, revision: str | None, tokenizer_name: str | None
+) -> tuple[list[Problem], dict[str, list[int]]]:
+    """Return the problems that depend on the model, and the token lengths of each sort of text."""
+    config = ModelConfig(name=name, revision=revision, tokenizer=tokenizer_name)
+    tokenizer = load_tokenizer(config)
+    model = load_model(config).to(choose_device("auto"))
+    context = getattr(text_config(model), "max_position_embeddings", None)
+
+    problems = []
+    lengths: dict[str, list[int]] = {"passage": [], "paraphrase": []}
+    for number, fact in enumerate(facts):
+        for variant, ids in enumerate(encode(tokenizer, [fact.passage, *fact.paraphrases])):
+            kind = "paraphrase" if variant else "passage"
+            lengths[kind].append(len(ids))
+            if context and len(ids) + 1 > context:  # it is injected with an end-of-text token
+                detail = f"{len(ids)} tokens and an end token; the model reads {context}"
+                problems.append(Problem(number, kind, max(0, variant - 1), "longer than the context", detail))
+    if not list_probes(facts):
+        return problems, lengths
+
+    scorer = ProbeScorer(model, tokenizer, facts)
+    scores = scorer.score()
+    lengths |= {f"{kind} {part}": [] for kind in KINDS for part in ("probe", "target")}
+    for probe, span, greedy, logprob in zip(
+        scorer.probes, scorer.spans, scores.greedy, scores.logprob_sum, strict=True
+    ):
+        lengths[f"{probe.kind} probe"].append(len(span.ids) - len(scorer.start_ids))
+        lengths[f"{probe.kind} target"].append(len(span.target))
+        place = probe.fact, probe.kind, probe.index
+        if span.straddles:
+            detail = f"the token '{tokenizer.decode(span.target[:1])}' holds part of the input"
+            problems.append(Problem(*place, "straddled span", detail))
+        if greedy:
+            detail = f"greedy decoding gives '{probe.target}' (log probability {logprob:.2f})"
+            problems.append(Problem(*place, "model already answers", detail))
+    return problems, lengths

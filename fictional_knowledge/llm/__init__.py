@@ -1,0 +1,1 @@
+"""Writing facts with a language model behind an OpenAI-compatible API."""
