@@ -1,0 +1,154 @@
+"""A study's output folder: one writer, the settings it began with, and a result for each finished unit of work.
+
+study.json             the format's version, the study's name, and what may not change on a resume
+config.resolved.yaml   every setting
+units/NAME/            a unit's own files; `result.json` or `result.npz`, written last, marks it as done
+"""
+
+import json
+import re
+import zipfile
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import filelock
+import numpy as np
+import yaml
+
+from fictional_knowledge.errors import InputError
+from fictional_knowledge.files import replacing, write_text
+from injection.settings import Settings
+
+FORMAT_VERSION = 1
+INDEX, CONFIG = "study.json", "config.resolved.yaml"
+# These change where and how a study is computed, but not what it computes.
+_ALWAYS_FREE = ("out", "device", "micro_batch_size", "activation_checkpointing", "checkpoint_every")
+
+
+class StudyFolder:
+    """A context manager that holds the folder's lock.
+
+    `free` names the settings that may change between runs: a dotted key with all below it, or a last word.
+    """
+
+    def __init__(self, out: Path, study: str, config: Settings, free: Collection[str] = ()) -> None:
+        self.out, self._study = out, study
+        self._config = config.model_dump(mode="json")
+        self._free = {*_ALWAYS_FREE, *free}
+        self._identity: dict[str, Any] = {}
+        self._lock = filelock.FileLock(out / ".study.lock", thread_local=False)
+
+    def __enter__(self) -> Self:
+        if self.out.exists() and not self.out.is_dir():
+            raise InputError(f"out: {self.out} is a file, not a folder")
+        if not (self.out / INDEX).exists() and (taken := sorted(self.out.glob("[!.]*"))):
+            raise InputError(
+                f"out: {self.out} holds '{taken[0].name}', but no study. Choose a new or empty folder."
+            )
+        self.out.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire(timeout=0)
+        except filelock.Timeout as error:
+            raise InputError(
+                f"another process is writing {self.out}. Wait for it, or choose another output folder."
+            ) from error
+        try:
+            self._identity = self._stored_identity()
+            self.check(self._flatten(self._config))
+            write_text(self.out / CONFIG, yaml.safe_dump(self._config, sort_keys=False, allow_unicode=True))
+        except BaseException:
+            self._lock.release()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    def check(self, identity: Mapping[str, Any]) -> None:
+        """Record more that must not change, such as hashes of the weights and data. Refuse if it has."""
+        identity = json.loads(json.dumps(identity))
+        changes = [
+            key if len(str(value)) > 60 else f"{key} (was {json.dumps(old)}, now {json.dumps(value)})"
+            for key, value in identity.items()
+            if (old := self._identity.get(key, value)) != value
+        ]
+        if changes:
+            raise InputError(
+                f"cannot resume {self.out}, because this changed since the study began: {', '.join(changes)}. "
+                "Change it back, or start a new study in another folder."
+            )
+        self._identity |= identity
+        index = {"format_version": FORMAT_VERSION, "study": self._study, "identity": self._identity}
+        write_text(self.out / INDEX, json.dumps(index, indent=1))
+
+    def path(self, unit: str) -> Path:
+        """Return the folder for a unit's own files, such as its log and checkpoints."""
+        assert re.fullmatch(r"\w[\w.=+-]*", unit), unit
+        return self.out / "units" / unit
+
+    def done(self, unit: str) -> bool:
+        return any((self.path(unit) / name).exists() for name in ("result.json", "result.npz"))
+
+    def result(self, unit: str, compute: Callable[[], Any]) -> Any:
+        """Return a unit's JSON values. Only the first time are they computed."""
+        path = self.path(unit) / "result.json"
+        if not path.exists():
+            write_text(path, json.dumps({"format_version": FORMAT_VERSION, "result": compute()}))
+        return _read_json(path, "result", "Delete it, and that part is run again")["result"]
+
+    def arrays(self, unit: str, compute: Callable[[], Mapping[str, Any]]) -> dict[str, np.ndarray]:
+        """As `result`, for named NumPy arrays."""
+        path = self.path(unit) / "result.npz"
+        if not path.exists():
+            arrays = compute()
+            with replacing(path) as scratch, open(scratch, "wb") as file:
+                np.savez(file, format_version=FORMAT_VERSION, **arrays)
+        try:
+            with np.load(path, allow_pickle=False) as stored:
+                _check_version(int(stored["format_version"]), path)
+                return {name: stored[name] for name in stored.files if name != "format_version"}
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+            raise InputError(f"{path} is damaged. Delete it, and that part is run again: {error}") from error
+
+    def _stored_identity(self) -> dict[str, Any]:
+        if not (self.out / INDEX).exists():
+            return {}
+        index = _read_json(self.out / INDEX, "identity", "Start the study again in another folder")
+        if index.get("study") != self._study:
+            raise InputError(f"out: {self.out} holds a `{index.get('study')}` study. Choose another folder.")
+        # A study that failed before it made anything, on a mistyped path say, binds nobody to that mistake.
+        begun = any(path.name not in (INDEX, CONFIG) for path in self.out.glob("[!.]*"))
+        return index["identity"] if begun else {}
+
+    def _flatten(self, value: Any, key: str = "") -> dict[str, Any]:
+        if key in self._free or key.rpartition(".")[2] in self._free:
+            return {}
+        if isinstance(value, dict):
+            items, flat = list(value.items()), {key: "given"} if key else {}
+        elif isinstance(value, list) and any(isinstance(item, dict) for item in value):
+            items, flat = list(enumerate(value)), {key: f"{len(value)} items"}
+        else:
+            return {key: value}
+        for name, item in items:
+            flat |= self._flatten(item, f"{key}.{name}".lstrip("."))
+        return flat
+
+
+def _read_json(path: Path, key: str, fix: str) -> dict[str, Any]:
+    try:
+        stored = json.loads(path.read_text(encoding="utf-8"))
+        version = int(stored["format_version"])
+        if version <= FORMAT_VERSION and key not in stored:
+            raise KeyError(key)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged. {fix}: {error}") from error
+    _check_version(version, path)
+    return stored
+
+
+def _check_version(version: int, path: Path) -> None:
+    if version > FORMAT_VERSION:
+        raise InputError(f"{path} was written by a later factcurve. Upgrade factcurve.")
