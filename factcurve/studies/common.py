@@ -1,0 +1,59 @@
+"""Settings that the `memorize` and `forgetting` studies share. No torch."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from injection.config import Beta, Fraction, LrSchedule, TrainConfig, one_or_many
+from injection.documents import TextUnit
+from injection.settings import PathOrHubId, Settings
+
+Name = Annotated[str, Field(min_length=1, max_length=80)]
+
+
+class Optimizer(Settings):
+    """A run's `train` section, less the lengths, which a study works out from its data."""
+
+    batch_size: Annotated[int, Field(gt=0, le=2**20)]
+    lr: PositiveFloat
+    decay: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: NonNegativeInt = 0
+    final_ratio: Fraction = 0.1
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    weight_decay: NonNegativeFloat = 0
+    clip: NonNegativeFloat | None = 1.0
+    micro_batch_size: PositiveInt | None = None
+    precision: Literal["float32", "bf16"] = "float32"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    activation_checkpointing: bool = False
+    checkpoint_every: PositiveInt = 200
+
+    def for_run(self, steps: int, seq_len: int, **changes: object) -> TrainConfig:
+        schedule = LrSchedule(
+            name=self.decay,
+            warmup_steps=self.warmup_steps,
+            total_steps=max(steps, self.warmup_steps + 1),
+            final_ratio=self.final_ratio,
+        )
+        shared = self.model_dump(include=set(TrainConfig.model_fields) & set(Optimizer.model_fields))
+        lengths = {"steps": steps, "seq_len": seq_len, "warm_moments": 0, "keep_checkpoints": 1}
+        return TrainConfig.model_validate(shared | lengths | {"lr_schedule": schedule} | changes)
+
+
+class TextSource(Settings):
+    """Text from files or the hub, read as a run's corpus is; or, with `source: model`, the model's own samples."""
+
+    source: Literal["files", "model"] = "files"
+    path: Annotated[list[PathOrHubId], one_or_many] = Field(default_factory=list)
+    field: str = "text"
+    split: str = "train"
+    name: str | None = None
+    unit: TextUnit = "line"
+
+    @model_validator(mode="after")
+    def _check_source(self) -> Self:
+        if self.source == "model" and self.path:
+            raise ValueError("`source: model` samples its own text, so it takes no `path`")
+        if self.source == "files" and not self.path:
+            raise ValueError("give a `path`, or `source: model` to sample text from the checkpoint")
+        return self

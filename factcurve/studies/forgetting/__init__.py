@@ -1,0 +1,1 @@
+"""Scaling laws for forgetting: a grid of finetuning runs, and the laws that are fitted to any such grid."""

@@ -1,0 +1,90 @@
+"""The settings of `factcurve study forgetting`. docs/forgetting.md describes each key."""
+
+import itertools
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from factcurve.studies.common import Optimizer, TextSource
+from injection.config import ModelConfig, Seed
+from injection.settings import LocalPath, Settings
+
+MAX_RUNS = 10_000
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+class Rows(TextSource):
+    """Text, or token files."""
+
+    dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
+    max_tokens: PositiveInt | None = None  # how much text to tokenise
+
+
+class Grid(Settings):
+    tokens: Annotated[list[PositiveInt], BeforeValidator(_as_list), Field(min_length=1)]
+    p: Annotated[list[Annotated[float, Field(ge=0, le=0.99)]], BeforeValidator(_as_list)] = [0.0]
+    anchor: Annotated[list[PositiveFloat], BeforeValidator(_as_list)] = []  # each is run at p = 0
+
+
+class HeldOut(Settings):
+    domain_tokens: PositiveInt = 32_768
+    pretraining_tokens: PositiveInt = 32_768
+
+
+class Search(Settings):
+    """How the bottom of a U-curve is found."""
+
+    checks_per_epoch: PositiveFloat = 4
+    patience: PositiveInt = 4
+    max_epochs: Annotated[float, Field(gt=0, le=10**4)] = 20
+
+
+class Cell(NamedTuple):
+    tokens: int
+    p: float
+    anchor: float
+
+
+class ForgettingConfig(Settings):
+    out: LocalPath
+    seed: Seed = 0
+    models: Annotated[list[ModelConfig], BeforeValidator(_as_list), Field(min_length=1)]
+    domain: Rows
+    validation: Rows | None = None  # by default, rows that are held out of `domain`
+    pretraining: Rows
+    pool_tokens: PositiveInt | None = None
+    seq_len: Annotated[int, Field(ge=2, le=2**24)]
+    grid: Grid
+    train: Optimizer
+    spacing: Literal["random", "even"] = "random"
+    held_out: HeldOut = HeldOut()
+    search: Search = Search()
+    rewarm_steps: NonNegativeInt = 0
+
+    @model_validator(mode="after")
+    def _check_grid(self) -> Self:
+        if "model" in (self.domain.source, self.validation and self.validation.source):
+            raise ValueError("only `pretraining` can have `source: model`; the domain needs a `path`")
+        sizes = [("grid.tokens", tokens) for tokens in self.grid.tokens] + [("pool_tokens", self.pool_tokens)]
+        for key, tokens in sizes + [(f"held_out.{name}", tokens) for name, tokens in self.held_out]:
+            if tokens and tokens < self.seq_len:
+                raise ValueError(f"{key}: {tokens} is less than one row of seq_len {self.seq_len}")
+        runs = len(self.models) * len(self.grid.tokens) * (len(self.grid.p) + len(self.grid.anchor))
+        if not 0 < runs <= MAX_RUNS:
+            raise ValueError(f"the grid has {runs:,} runs, but must have between 1 and {MAX_RUNS:,}")
+        if len(set(self.models)) < len(self.models):
+            raise ValueError("models: one is given twice")
+        if self.train.lr * max(self.grid.anchor, default=0) > 1:
+            raise ValueError("grid.anchor times train.lr is above 1, so the decay would overshoot its anchor")
+        return self
+
+    def cells(self) -> list[Cell]:
+        """Return one model's runs. The unique tokens are rounded down to whole rows."""
+        tokens = sorted({count // self.seq_len * self.seq_len for count in self.grid.tokens})
+        methods = [(p, 0.0) for p in sorted(set(self.grid.p))] + [
+            (0.0, a) for a in sorted(set(self.grid.anchor))
+        ]
+        return [Cell(count, *method) for count, method in itertools.product(tokens, methods)]

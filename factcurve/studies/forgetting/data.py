@@ -1,0 +1,127 @@
+"""One model's rows: the domain's, the pretraining pool, and what is held out of each."""
+
+import hashlib
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from factcurve.studies.folder import StudyFolder
+from factcurve.studies.forgetting.config import Cell, ForgettingConfig, Rows
+from factcurve.studies.sampling import sampled_rows
+from fictional_knowledge.errors import InputError
+from injection.config import CorpusConfig
+from injection.corpus.order import shuffled_rows
+from injection.corpus.text import tokenised
+from injection.corpus.token_files import SUFFIXES, TokenRows, open_token_file
+from injection.documents import expand_paths
+from injection.mixing import RateMixture
+from injection.settings import is_hub_id
+
+logger = logging.getLogger("factcurve")
+
+
+@dataclass(frozen=True)
+class Split:
+    """Rows of ids. A smaller run trains on the first of them, so the grid's sets are nested."""
+
+    held_out: np.ndarray
+    train: np.ndarray
+
+
+def max_steps(config: ForgettingConfig, cell: Cell) -> int:
+    """The cap allows every p the same number of passes over the domain's rows."""
+    rows = cell.tokens // config.seq_len
+    return math.ceil(config.search.max_epochs * rows / (config.train.batch_size * (1 - cell.p)))
+
+
+def mixture_of(config: ForgettingConfig, cell: Cell, available: int) -> RateMixture:
+    """Return a run's mixture, whose pool is as large as it can use, up to `available` rows."""
+    rows = cell.tokens // config.seq_len
+    settings = cell.p, config.train.batch_size, max_steps(config, cell), config.seed, config.spacing == "even"
+    needed = RateMixture((rows, 1), *settings).mixed_rows(max_steps(config, cell))
+    return RateMixture((rows, min(needed, available)), *settings)
+
+
+def pool_rows(config: ForgettingConfig) -> int:
+    """Return the most pretraining rows that a run of the grid draws, within the cap."""
+    drawn = [mixture_of(config, cell, 1).mixed_rows(max_steps(config, cell)) for cell in config.cells()]
+    needed = max(*drawn, config.rewarm_steps * config.train.batch_size)
+    return min(needed, config.pool_tokens // config.seq_len) if config.pool_tokens else needed
+
+
+def domain_rows(config: ForgettingConfig, tokenizer: Any, vocabulary: int) -> Split:
+    held, rows = config.held_out.domain_tokens // config.seq_len, max(config.grid.tokens) // config.seq_len
+
+    def exactly(key: str, count: int) -> np.ndarray:
+        found = _random_rows(config, key, count, tokenizer, vocabulary)
+        if len(found) < count:
+            raise InputError(
+                f"{key} has {len(found):,} rows of {config.seq_len} tokens, and the study needs {count:,}. "
+                "Add text, or lower `grid.tokens` or `held_out.domain_tokens`."
+            )
+        return found
+
+    if config.validation in (None, config.domain):
+        return Split(*np.split(exactly("domain", held + rows), [held]))
+    return Split(exactly("validation", held), exactly("domain", rows))
+
+
+def pretraining_file_rows(config: ForgettingConfig, tokenizer: Any, vocabulary: int) -> Split:
+    held, pool = config.held_out.pretraining_tokens // config.seq_len, pool_rows(config)
+    found = _random_rows(config, "pretraining", held + pool, tokenizer, vocabulary)
+    if len(found) < held + min(pool, 1):
+        raise InputError(
+            f"pretraining has {len(found):,} rows of {config.seq_len} tokens, and {held:,} are to be held out. "
+            "Add text, or lower `held_out.pretraining_tokens`."
+        )
+    if len(found) < held + pool:
+        logger.warning(
+            f"The pretraining pool has {len(found) - held:,} rows, so a run that draws more repeats them."
+        )
+    return Split(*np.split(found, [held]))
+
+
+def pretraining_samples(
+    config: ForgettingConfig, folder: StudyFolder, name: str, model: Any, eos: int
+) -> Split:
+    def samples(part: str, stream: int, rows: int) -> np.ndarray:
+        def sample() -> dict[str, np.ndarray]:
+            return {"rows": sampled_rows(model, eos, rows, config.seq_len, [config.seed, stream])}
+
+        return folder.arrays(f"{name}-{part}-{rows}", sample)["rows"]
+
+    held = config.held_out.pretraining_tokens // config.seq_len
+    return Split(samples("held-out", 1, held), samples("pool", 2, max(1, pool_rows(config))))
+
+
+def rows_hash(*parts: np.ndarray) -> str:
+    return hashlib.sha256(b"".join(part.astype("<i8").tobytes() for part in parts)).hexdigest()
+
+
+def _random_rows(
+    config: ForgettingConfig, key: str, count: int, tokenizer: Any, vocabulary: int
+) -> np.ndarray:
+    source: Rows = getattr(config, key)
+    try:
+        paths = expand_paths(path for path in source.path if not is_hub_id(path))
+    except InputError as error:
+        raise InputError(f"{key}.path: {str(error).removeprefix('corpus: ')}") from error
+    token_paths, from_hub = (
+        [p for p in paths if p.suffix.lower() in SUFFIXES],
+        any(map(is_hub_id, source.path)),
+    )
+    if token_paths and (from_hub or len(token_paths) < len(paths)):
+        raise InputError(f"{key}.path mixes token files ({token_paths[0].name}) with others; name one kind")
+    if from_hub and not source.max_tokens:
+        raise InputError(f"{key}.path names no file here, so it is a hub dataset. Give `{key}.max_tokens`.")
+    if token_paths:  # a glob matches both halves of a Megatron pair
+        data = [p for p in token_paths if p.suffix != ".idx" or p.with_suffix(".bin") not in token_paths]
+        files = [open_token_file(path, source.dtype) for path in data]
+    else:
+        files = [tokenised(CorpusConfig(**source.model_dump()), tokenizer, source.max_tokens)]
+    rows = TokenRows(files, config.seq_len, vocabulary)
+    chosen = shuffled_rows(len(rows), config.seed)[:count].tolist()
+    return np.array([rows[number] for number in chosen], np.int64).reshape(-1, config.seq_len)

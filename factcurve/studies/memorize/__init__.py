@@ -1,0 +1,1 @@
+"""Continual memorization: what later training does to memorized facts, with REMIX and its baselines."""

@@ -1,0 +1,123 @@
+"""The settings of `factcurve study memorize`. docs/memorize.md describes each key."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from factcurve.studies.common import Name, Optimizer, TextSource
+from factcurve.studies.sources import ExampleFile, LoraSettings
+from injection.config import Fraction, ModelConfig, Seed
+from injection.settings import LocalPath, Settings
+
+Ratio = Annotated[float, Field(ge=0, le=1000)]
+_FILE_KEYS = {"path", "prompt", "answer", "template", "skip"}
+_KEYS = {"key-value": set(), "arithmetic": set(), "facts": {"path", "skip"}, "file": _FILE_KEYS}
+
+
+class Data(Settings):
+    source: Literal["file", "key-value", "facts", "arithmetic"] = "file"
+    count: Annotated[int, Field(gt=0, le=10**6)] | None = None  # after filtering; by default all of a file
+    unknown_only: bool = True
+    path: LocalPath | None = None
+    prompt: str | None = None
+    answer: str | None = None
+    template: str | None = None
+    skip: NonNegativeInt = 0
+
+    @model_validator(mode="after")
+    def _check_source(self) -> Self:
+        if unused := sorted(
+            _FILE_KEYS.intersection(self.model_dump(exclude_defaults=True)) - _KEYS[self.source]
+        ):
+            raise ValueError(f"`source: {self.source}` takes no `{unused[0]}`")
+        if self.source == "file" and not self.path:
+            raise ValueError("give a `path`, or a `source`: key-value, facts or arithmetic")
+        if not self.path and not self.count:
+            raise ValueError(f"`source: {self.source}` needs a `count` of examples to generate")
+        if self.template is not None and "{prompt}" not in self.template:
+            raise ValueError("`template` needs {prompt}, which stands for the question")
+        return self
+
+    @property
+    def file(self) -> ExampleFile:
+        return ExampleFile(**self.model_dump(include=_FILE_KEYS, exclude_none=True))
+
+
+class StageConfig(Settings):
+    data: Data
+    epochs: Annotated[int, Field(gt=0, le=10**5)]  # the cap
+    lr: PositiveFloat | None = None
+
+
+class Treatment(Settings):
+    """What a method does in one stage. The last three replace the stage's own."""
+
+    random_words: Ratio = 0
+    generic_text: Ratio = 0
+    replay: Fraction = 0
+    ewc: NonNegativeFloat = 0
+    kl: NonNegativeFloat = 0
+    kl_reverse: bool = False
+    lora: LoraSettings | None = None
+    data: Data | None = None
+    epochs: Annotated[int, Field(gt=0, le=10**5)] | None = None
+    lr: PositiveFloat | None = None
+
+
+class Method(Settings):
+    name: Name
+    stages: dict[PositiveInt, Treatment] = Field(default_factory=dict)  # by the stage's number, from 1
+
+
+class Stop(Settings):
+    loss: NonNegativeFloat = 1e-4
+    times: PositiveInt = 5
+    accuracy: Annotated[float, Field(gt=0, le=1)] | None = None
+
+
+class Mixing(Settings):
+    words: Annotated[int, Field(gt=0, le=10**4)] = 50
+    word_list: LocalPath | None = None  # by default the whole words among the model's tokens
+    show_words: bool = True  # the prompt shows the random words, and the answer repeats them
+    text: TextSource = TextSource(source="model")
+
+
+class Curve(Settings):
+    every: PositiveInt = 1
+    facts: PositiveInt | None = None  # the first so many of stage 1; by default all
+
+
+class MemorizeConfig(Settings):
+    out: LocalPath
+    seed: Seed = 0
+    model: ModelConfig
+    train: Optimizer
+    stages: Annotated[list[StageConfig], Field(min_length=2, max_length=100)]
+    methods: Annotated[list[Method], Field(min_length=1, max_length=100)] = [Method(name="none")]
+    stop: Stop = Stop()
+    mixing: Mixing = Mixing()
+    probe: Curve = Curve()
+
+    @model_validator(mode="after")
+    def _check_methods(self) -> Self:
+        names = [method.name.casefold() for method in self.methods]
+        for method in self.methods:
+            where, first = f"methods: '{method.name}'", method.stages.get(1, Treatment())
+            if names.count(method.name.casefold()) > 1:
+                raise ValueError(f"{where} is given twice")
+            if (last := max(method.stages, default=0)) > len(self.stages):
+                raise ValueError(f"{where} names stage {last}, but there are {len(self.stages)}")
+            if first.replay:
+                raise ValueError(f"{where} has `replay` in stage 1, where there is nothing to replay")
+            if first.data:
+                raise ValueError(f"{where} changes the `data` of stage 1, on which all methods are compared")
+        return self
+
+    def treatments(self, method: Method) -> list[Treatment]:
+        """Return a method's whole treatment of each stage, with the stage's own settings filled in."""
+        filled = []
+        for number, stage in enumerate(self.stages, 1):
+            own = method.stages.get(number, Treatment())
+            update = {"data": own.data or stage.data, "epochs": own.epochs or stage.epochs}
+            filled.append(own.model_copy(update=update | {"lr": own.lr or stage.lr or self.train.lr}))
+        return filled

@@ -1,0 +1,136 @@
+"""A stage's examples, the probes that ask for them in another way, and the rows that REMIX adds."""
+
+import itertools
+import random
+import re
+import string
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from factcurve.studies.examples import Example, read_examples
+from factcurve.studies.memorize.config import Data, Mixing
+from factcurve.studies.sampling import sampled_block
+from fictional_knowledge import Fact, load_facts, template_facts
+from fictional_knowledge.errors import InputError
+from fictional_knowledge.files import read_text
+from injection.documents import iter_documents
+
+ALPHABET = string.ascii_lowercase + string.digits  # one letter case, since exact match ignores it
+_SAMPLED_BLOCKS_WITHOUT_TEXT = 20
+
+
+class Item(NamedTuple):
+    """An example to train on, with the probes that test it in other words, by their name."""
+
+    example: Example
+    probes: tuple[tuple[str, Example], ...] = ()
+
+
+def candidates(data: Data, seed: int) -> Iterable[Item]:
+    """Return a source's examples in order. Generated ones go on well past `count`, as some will be left out."""
+    rng = random.Random(f"{data.source} {seed}")
+    if data.source == "file":
+        return [Item(example) for example in read_examples(data.file)]
+    if data.source == "facts":
+        facts = load_facts(data.path) if data.path else template_facts(data.skip + (data.count or 0), seed)
+        return [item for fact in facts for item in _fact_items(fact)][data.skip :]
+    make = _key_values if data.source == "key-value" else _sums
+    return itertools.islice(make(rng), 100 + 10 * (data.count or 0))
+
+
+def _key_values(rng: random.Random) -> Iterator[Item]:
+    while True:
+        pairs = [["".join(rng.choices(ALPHABET, k=8)) for _ in range(2)] for _ in range(2)]
+        keys = f"The keys are {pairs[0][0]} and {pairs[1][0]}."
+        for (key, value), which in zip(pairs, ("first", "second"), strict=True):
+            letter = rng.choice([letter for letter in string.ascii_lowercase if letter != value[0]])
+            edit = f"With its first character changed to {letter}, the value of key {key} is"
+            probes = (
+                ("reverse recall", Example(f"The key with value {value} is", key)),
+                ("selective recall", Example(f"{keys} The value of the {which} key is", value)),
+                ("recall then edit", Example(edit, letter + value[1:])),
+            )
+            yield Item(Example(f"The value of key {key} is", value), probes)
+
+
+def _sums(rng: random.Random) -> Iterator[Item]:
+    """Worked sums: a skill, in which no answer has to be remembered."""
+    while True:
+        a, b, c = (rng.randint(2, 99) for _ in range(3))
+        answer = f"{a} + {b} = {a + b}, and {a + b} + {c} = {a + b + c}."
+        yield Item(Example(f"Question: What is the sum of {a}, {b} and {c}?\nAnswer:", answer))
+
+
+def _fact_items(fact: Fact) -> Iterator[Item]:
+    """Train on each memorization cloze. Composition needs them all, so its probes go with the last."""
+    for index, cloze in enumerate(fact.memorization):
+        probes = [("semantic", Example(*other)) for other in fact.semantic[index : index + 1]]
+        if index == len(fact.memorization) - 1:
+            probes += [("composition", Example(*other)) for other in fact.composition]
+        yield Item(Example(*cloze), tuple(probes))
+
+
+def word_list(mixing: Mixing, tokenizer: Any) -> list[str]:
+    if mixing.word_list:
+        words = set(read_text(mixing.word_list, 2**26).split())
+    else:  # after "a", since some tokenizers drop the space at the start of a text
+        first = tokenizer("a", add_special_tokens=False)["input_ids"]
+        texts = tokenizer.batch_decode(
+            [[*first, token] for token in range(len(tokenizer))], clean_up_tokenization_spaces=False
+        )
+        words = {match[1] for text in texts if (match := re.fullmatch(r" ?a ([a-z]{3,})", text))}
+    if len(words) < 2:
+        where = mixing.word_list or "the tokenizer"
+        raise InputError(f"{where} has too few words to draw from. Name a list with `mixing.word_list`.")
+    return sorted(words)
+
+
+def random_words(mixing: Mixing, words: list[str], count: int, seed: str) -> list[Example]:
+    rng = random.Random(seed)
+    texts = [" ".join(rng.choices(words, k=mixing.words)) for _ in range(count)]
+    if mixing.show_words:
+        return [Example(f"Repeat these words: {text}\nAnswer:", text) for text in texts]
+    return [Example("Some random words:", text) for text in texts]
+
+
+def generic_text(mixing: Mixing, count: int, model: Any, tokenizer: Any, seed: int) -> list[Example]:
+    """Cut documents into pieces of twice `words` words: the first half is the prompt, the second the answer."""
+    text, size = mixing.text, mixing.words
+    if text.source == "model":
+        documents = _sampled_documents(model, tokenizer, 2 * size, seed)
+    else:
+        documents = iter_documents(
+            text.path, field=text.field, split=text.split, name=text.name, unit=text.unit
+        )
+    pieces = (
+        Example(
+            f"Continue this text: {' '.join(w[at : at + size])}\nAnswer:",
+            " ".join(w[at + size : at + 2 * size]),
+        )
+        for w in map(str.split, documents)
+        for at in range(0, len(w) - 2 * size + 1, 2 * size)
+    )
+    found = list(itertools.islice(pieces, count))
+    if len(found) < count:
+        raise InputError(
+            f"mixing.text gives {len(found)} pieces of {2 * size} words, and the study needs {count}. "
+            "Add longer documents (see `unit`), or lower `mixing.words`."
+        )
+    return found
+
+
+def _sampled_documents(model: Any, tokenizer: Any, words: int, seed: int) -> Iterator[str]:
+    context = getattr(model.config, "max_position_embeddings", None) or 2**20
+    length, barren = min(context, 8 + words * 7 // 4), 0
+    for block in itertools.count():
+        rows = sampled_block(model, tokenizer.eos_token_id, length, [seed, 0, block])
+        texts = [
+            text.split(tokenizer.eos_token)[0]
+            for text in tokenizer.batch_decode(rows[:, 1:].tolist(), clean_up_tokenization_spaces=False)
+        ]
+        # The last word may be cut off.
+        long_enough = [" ".join(text.split()[:words]) for text in texts if len(text.split()) > words]
+        barren = 0 if long_enough else barren + 1
+        if barren == _SAMPLED_BLOCKS_WITHOUT_TEXT:
+            return
+        yield from long_enough

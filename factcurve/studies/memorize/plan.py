@@ -1,0 +1,148 @@
+"""Everything that a study trains on, made and checked before the first update."""
+
+import itertools
+import logging
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+from factcurve.studies.examples import ExactMatch, Example, encode_examples
+from factcurve.studies.folder import StudyFolder
+from factcurve.studies.lora import lora_adapter
+from factcurve.studies.memorize import data as sources
+from factcurve.studies.memorize.config import Data, MemorizeConfig, Treatment
+from factcurve.studies.memorize.data import Item
+from fictional_knowledge.errors import InputError
+from injection.mixing import share_of
+from injection.models import json_hash
+from probes.head import text_config
+from probes.spans import check_fit
+
+logger = logging.getLogger("factcurve")
+
+
+@dataclass
+class Unit:
+    """One stage under one history of treatments. Methods with the same history share it."""
+
+    name: str
+    number: int  # of the stage, from 1
+    treatment: Treatment
+    parent: "Unit | None"
+    items: list[Item]
+    known: int  # examples left out because the model could answer them before any training
+    replayed: list[tuple[int | None, Example]] = field(default_factory=list)  # with its number in stage 1
+    mixed: list[Example] = field(default_factory=list)
+
+    @property
+    def examples(self) -> list[Example]:
+        return [item.example for item in self.items]
+
+    @property
+    def history(self) -> list["Unit"]:
+        return [*(self.parent.history if self.parent else []), self]
+
+
+def plan_units(config: MemorizeConfig, folder: StudyFolder, model: Any, tokenizer: Any) -> dict[str, Unit]:
+    """Return each method's last unit, by the method's name. `model` is the one that the study starts from."""
+    units: dict[str, Unit] = {}
+    last: dict[str, Unit] = {}
+    chosen: dict[str, tuple[list[Item], int]] = {}
+    for method in config.methods:
+        parent, treatments = None, config.treatments(method)
+        for number, treatment in enumerate(treatments, 1):
+            history = [step.model_dump(mode="json", exclude_defaults=True) for step in treatments[:number]]
+            name, key = (
+                f"stage{number}-{json_hash(history)[:10]}",
+                json_hash([step["data"] for step in history]),
+            )
+            if key not in chosen:
+                assert treatment.data
+                earlier = {e.prompt for unit in (parent.history if parent else []) for e in unit.examples}
+                chosen[key] = _choose(treatment.data, number, earlier, config.seed, model, tokenizer)
+            parent = units.setdefault(name, Unit(name, number, treatment, parent, *chosen[key]))
+        assert parent
+        last[method.name] = parent
+    for settings in {
+        u.treatment.lora.model_dump_json(): u.treatment.lora for u in units.values() if u.treatment.lora
+    }.values():
+        with lora_adapter(model, settings, 0, merge=False):  # names a missing package or module now
+            pass
+    _add_rows(list(units.values()), config, folder, model, tokenizer)
+    for unit in units.values():
+        rows = [*unit.examples, *(example for _, example in unit.replayed), *unit.mixed]
+        _check_fit(unit.mixed, f"a mixed row of stage {unit.number} (see `mixing.words`)", model, tokenizer)
+        folder.check({f"the examples of {unit.name}": json_hash(rows)})
+    return last
+
+
+def _choose(
+    data: Data, stage: int, earlier: set[str], seed: int, model: Any, tokenizer: Any
+) -> tuple[list[Item], int]:
+    """Return the first `count` examples that no earlier stage has and the model does not know."""
+    seen, known, kept = set(earlier), 0, list[Item]()
+
+    def new(items: Iterable[Item]) -> Iterable[Item]:
+        for item in items:
+            if item.example.prompt not in seen:
+                seen.add(item.example.prompt)
+                yield item
+
+    # A later stage draws other generated examples; of a file, it takes those that are left.
+    stream = iter(new(sources.candidates(data, seed + stage - 1)))
+    where = str(data.path or f"the {data.source} examples")
+    while part := list(itertools.islice(stream, data.count - len(kept) if data.count else None)):
+        examples = [item.example for item in part]
+        _check_fit(examples, f"{where}: the example", model, tokenizer)
+        right = (
+            ExactMatch(model, tokenizer, examples, whole=False)()
+            if data.unknown_only
+            else [False] * len(part)
+        )
+        kept += [item for item, is_known in zip(part, right, strict=True) if not is_known]
+        known += int(sum(right))
+    if len(kept) < (data.count or 1):
+        raise InputError(
+            f"stage {stage}: {where} has {len(kept)} examples to train on, but needs {data.count or 1}. The model "
+            f"knows {known}, and those of earlier stages are left out. Lower `count`, or add examples."
+        )
+    logger.info(
+        f"Stage {stage}: {len(kept)} examples from {where}, after leaving out {known} that the model knows."
+    )
+    return kept, known
+
+
+def _add_rows(
+    units: list[Unit], config: MemorizeConfig, folder: StudyFolder, model: Any, tokenizer: Any
+) -> None:
+    mixing, seed = config.mixing, config.seed
+    words = cache(partial(sources.word_list, mixing, tokenizer))
+    text_rows = {unit.name: share_of(len(unit.items), unit.treatment.generic_text) for unit in units}
+    # Each stage reads on where the stage before it stopped.
+    ends = {unit.name: sum(text_rows[step.name] for step in unit.history) for unit in units}
+    needed = max(ends.values())
+
+    def make_text() -> list[list[str]]:
+        return [[e.prompt, e.answer] for e in sources.generic_text(mixing, needed, model, tokenizer, seed)]
+
+    # Samples are kept, since another device would round its way to other ones.
+    sampled = needed and mixing.text.source == "model"
+    text = folder.result(f"text-{needed}", make_text) if sampled else make_text()
+    for unit in units:
+        if count := share_of(len(unit.items), unit.treatment.random_words):
+            unit.mixed += sources.random_words(mixing, words(), count, f"{seed} {unit.number}")
+        unit.mixed += [
+            Example(*pair) for pair in text[ends[unit.name] - text_rows[unit.name] : ends[unit.name]]
+        ]
+        for earlier in unit.history[:-1]:
+            order = list(range(len(earlier.items)))
+            random.Random(f"replay {seed} {earlier.number}").shuffle(order)
+            picks = order[: share_of(len(order), unit.treatment.replay)]
+            unit.replayed += [(i if earlier.number == 1 else None, earlier.items[i].example) for i in picks]
+
+
+def _check_fit(examples: Sequence[Example], what: str, model: Any, tokenizer: Any) -> None:
+    names = [f"{what} {example.prompt[:50]!r}" for example in examples]
+    check_fit(encode_examples(tokenizer, examples), names, text_config(model))

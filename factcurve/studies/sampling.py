@@ -1,0 +1,22 @@
+"""Rows of text that a model samples itself: the stand-in for its pretraining data."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from injection.corpus.sampled import sample_rows
+from injection.progress import track
+
+_BLOCK_ROWS = 64
+
+
+def sampled_block(model: nn.Module, eos: int, length: int, seed: list[int]) -> np.ndarray:
+    """Return 64 rows of `length` ids, each starting with the end-of-text token."""
+    draws = np.random.default_rng(seed).random((_BLOCK_ROWS, length - 1, 2))
+    return sample_rows(model, eos, torch.from_numpy(draws)).numpy()
+
+
+def sampled_rows(model: nn.Module, eos: int, rows: int, length: int, seed: list[int]) -> np.ndarray:
+    """Return (rows, length) ids. Asking for more rows only adds to them."""
+    blocks = track(range(-(-rows // _BLOCK_ROWS)), "Sampling text")
+    return np.concatenate([sampled_block(model, eos, length, [*seed, block]) for block in blocks])[:rows]
