@@ -1,6 +1,7 @@
 """The language-model loss, without ever holding the logits of a whole batch."""
 
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -9,7 +10,8 @@ from injection.batch import Batch
 from probes import kernels
 from probes.head import Head, call_model, replaced_forward
 
-CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**28}  # 32 MiB of float32 on a CPU, 1 GiB on a GPU
+# Logits are made a tile at a time: (tokens, vocabulary entries). On a CPU a tile fits the cores' caches.
+CPU_TILE, GPU_TILE = (512, 1024), (2048, 65536)
 
 
 def language_model_loss(
@@ -69,39 +71,17 @@ class _HeadLoss(torch.autograd.Function):
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         ctx.dtypes = hidden.dtype, weight.dtype, weight.dtype
-        states, matrix = hidden.to(dtype), weight.to(dtype)
-        rows = min(len(states) or 1, max(64, CHUNK_LOGITS.get(device, 2**28) // len(matrix)))
-        buffer = states.new_empty((rows, len(matrix)))
-        losses, normalisers = hidden.new_empty((2, len(states)), dtype=torch.float32)
-        grad_hidden = torch.empty_like(states)
+        rows, width = CPU_TILE if hidden.is_cpu else GPU_TILE
         grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         grad_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
+        whole = (weight.to(dtype), bias, grad_weight, grad_bias)
+        parts = [slice(start, start + width) for start in range(0, len(weight), width)]
+        tiles = [_Tile(*(t if t is None else t[part] for t in whole)) for part in parts]
         with torch.autocast(device, enabled=False):
-            for start in range(0, len(states), rows):
-                part = slice(start, start + rows)
-                chunk, wanted = states[part], targets[part, None]
-                logits = torch.mm(chunk, matrix.T, out=buffer[: len(chunk)]).float()
-                head.finish_(logits if bias is None else logits.add_(bias))
-                slope = 1 - (logits / head.cap).square_() if head.cap else None
-                own, peak = logits.gather(1, wanted), logits.amax(1, keepdim=True)
-                grad = kernels.exp_(logits.sub_(peak))
-                mass = grad.sum(1, keepdim=True)
-                losses[part] = (peak - own + mass.log())[:, 0]
-                normalisers[part] = (peak + mass.log())[:, 0]
-                grad.mul_(head.scale * (1 + 2 * z_loss * normalisers[part, None]) / mass)
-                grad.scatter_add_(1, wanted, torch.full_like(own, -head.scale))
-                if slope is not None:
-                    grad.mul_(slope)
-                if grad_bias is not None:
-                    grad_bias += grad.sum(0)
-                grad = grad.to(dtype)
-                torch.mm(grad, matrix, out=grad_hidden[part])
-                if grad_weight is not None and dtype == torch.float32:
-                    grad_weight.addmm_(grad.T, chunk)
-                elif grad_weight is not None:
-                    grad_weight += grad.T @ chunk
+            chunks = zip(hidden.to(dtype).split(rows), targets.split(rows), strict=True)
+            results = [_chunk(states, wanted, tiles, head, z_loss) for states, wanted in chunks]
+        losses, normalisers, grad_hidden = map(torch.cat, zip(*results, strict=True))
         ctx.grads = grad_hidden, grad_weight, grad_bias
-        losses = losses.clone()
         ctx.mark_non_differentiable(losses)
         return losses.sum() + z_loss * normalisers.square().sum(), losses
 
@@ -113,3 +93,62 @@ class _HeadLoss(torch.autograd.Function):
             for g, dtype in zip(grads, ctx.dtypes, strict=True)
         )
         return *scaled, None, None, None
+
+
+class _Tile(NamedTuple):
+    """A stretch of the vocabulary: views of the head's tensors and their gradients."""
+
+    weight: Any
+    bias: torch.Tensor | None
+    grad_weight: torch.Tensor | None
+    grad_bias: torch.Tensor | None
+
+
+@lru_cache(1)
+def _cpu_scratch(tiles: int, size: int) -> torch.Tensor:
+    """Kept between steps, since fresh pages from the system cost as much as the arithmetic done on them."""
+    return torch.empty((tiles, size), dtype=torch.float32)
+
+
+def _chunk(
+    states: torch.Tensor, targets: torch.Tensor, tiles: list[_Tile], head: Head, z_loss: float
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Return the cross-entropies, the log normalisers and the gradient of `states`; add to the tiles' gradients."""
+    width = len(tiles[0].weight)
+    numbers = torch.arange(len(tiles), device=states.device)[:, None, None]
+    inside = targets[:, None] // width == numbers  # (tiles, tokens, 1)
+    columns = targets[:, None] % width * inside
+    scratch = _cpu_scratch(len(tiles), CPU_TILE[0] * CPU_TILE[1]) if states.is_cpu else None
+    kept, picked, peaks, masses = [], [], [], []
+    for number, tile in enumerate(tiles):
+        logits = kernels.linear(states, tile.weight).float()
+        head.finish_(logits if tile.bias is None else logits.add_(tile.bias))
+        picked.append(logits.gather(1, columns[number]))
+        peaks.append(logits.amax(1, keepdim=True))
+        home = logits if scratch is None else scratch[number, : logits.numel()].view_as(logits)
+        slope = 1 - (logits / head.cap).square_() if head.cap else None
+        exps = kernels.exp_(logits.sub_(peaks[-1]), out=home)
+        masses.append(exps.sum(1, keepdim=True))
+        kept.append((exps, slope))
+    own = torch.cat(picked, 1).gather(1, targets[:, None] // width)  # the targets' logits
+    peak = torch.cat(peaks, 1).amax(1, keepdim=True)
+    shares = (torch.cat(peaks, 1) - peak).exp_()  # (tokens, tiles): from each tile's scale to the common one
+    mass = (torch.cat(masses, 1) * shares).sum(1, keepdim=True)
+    normalisers = peak + mass.log()
+    shares *= head.scale * (1 + 2 * z_loss * normalisers) / mass
+
+    grad_states = torch.zeros_like(states, dtype=torch.float32)
+    one_hot = inside * -head.scale
+    for number, (tile, (exps, slope)) in enumerate(zip(tiles, kept, strict=True)):
+        grad = exps.mul_(shares[:, number, None]).scatter_add_(1, columns[number], one_hot[number])
+        if slope is not None:
+            grad.mul_(slope)
+        if tile.grad_bias is not None:
+            tile.grad_bias.add_(grad.sum(0))
+        grad = grad.to(states.dtype)
+        grad_states += kernels.linear(grad, tile.weight.T)
+        if tile.grad_weight is not None and states.dtype == torch.float32:
+            tile.grad_weight.addmm_(grad.T, states)
+        elif tile.grad_weight is not None:
+            tile.grad_weight.add_(grad.T @ states)
+    return (peak - own + mass.log())[:, 0], normalisers[:, 0], grad_states

@@ -31,9 +31,10 @@ def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     return functional.linear(inputs, weight, bias)
 
 
-def exp_(values: torch.Tensor) -> torch.Tensor:
-    """In-place exp. On a CPU torch's exp2 can be several times as fast as its exp."""
-    return values.mul_(LOG2_E).exp2_() if values.is_cpu else values.exp_()
+def exp_(values: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+    """Exp, overwriting `values`. On a CPU torch's exp2 can be several times as fast as its exp."""
+    out = values if out is None else out
+    return torch.exp2(values.mul_(LOG2_E), out=out) if values.is_cpu else torch.exp(values, out=out)
 
 
 def stats_from_hidden(head: Head, hidden: torch.Tensor, targets: torch.Tensor, top_k: int) -> torch.Tensor:

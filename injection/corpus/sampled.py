@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from transformers.cache_utils import DynamicLayer
 
 from injection.config import RunConfig
 from injection.corpus.cache import cached
@@ -29,7 +30,7 @@ class SampledCorpus:
     def __init__(self, config: RunConfig, model: nn.Module, weights_hash: str, eos: int) -> None:
         train = config.train
         self._batch_size = train.batch_size
-        self._block_rows = size = min(64, max(8, 2**15 // train.seq_len))
+        self._block_rows = size = min(128, max(8, 2**15 // train.seq_len))
         key = json_hash([weights_hash, train.seq_len, config.corpus_seed, eos])[:32]
 
         def build(block: int, path: Path) -> None:
@@ -71,8 +72,35 @@ def sample_rows(model: nn.Module, first_token: int, draws: torch.Tensor) -> torc
                 output = model(fed, use_cache=True, **state)
                 tokens.append(_pick(list(output.logits[:, -1].float().split(_TILE, 1)), draw))
             name = next((key for key in ("cache", "past_key_values", "cache_params") if key in output), None)
-            state = {name: output[name]} if name else {}
+            if name and not state:
+                state = {name: output[name]}
+                _preallocate(output[name], draws.shape[1])
     return torch.cat(tokens, 1).cpu()
+
+
+class _PreallocatedLayer(DynamicLayer):
+    """A layer of the key-value cache that writes in place. The usual one copies all of itself for each token."""
+
+    def __init__(self, filled: Any, length: int) -> None:
+        vars(self).update(vars(filled))
+        self._room = [t.new_empty((*t.shape[:-2], length, t.shape[-1])) for t in (filled.keys, filled.values)]
+        self._used = 0
+        self.update(filled.keys, filled.values)
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any
+    ) -> tuple[Any, Any]:
+        start, self._used = self._used, self._used + key_states.shape[-2]
+        for room, states in zip(self._room, (key_states, value_states), strict=True):
+            room[..., start : self._used, :] = states
+        self.keys, self.values = (room[..., : self._used, :] for room in self._room)
+        return self.keys, self.values
+
+
+def _preallocate(cache: Any, length: int) -> None:
+    for number, layer in enumerate(getattr(cache, "layers", ())):
+        if type(layer) is DynamicLayer and layer.keys is not None:
+            cache.layers[number] = _PreallocatedLayer(layer, length)
 
 
 def _sampling_head(head: Head, draw: torch.Tensor, tokens: list, hidden: torch.Tensor) -> torch.Tensor:
