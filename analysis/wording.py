@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from analysis.results import Analysis, Contrast, Estimate, Group, Metrics
+from analysis.results import Analysis, Contrast, Estimate, Metrics
 
 NONE = "-"
 
@@ -14,6 +14,15 @@ class Table(NamedTuple):
     columns: list[str]
     rows: list[list[str]]
     note: str = ""
+
+
+class Named(Protocol):
+    @property
+    def arm(self) -> str: ...
+    @property
+    def kind(self) -> str: ...
+    @property
+    def distinguishable(self) -> bool | None: ...
 
 
 def number(value: float, digits: int = 2) -> str:
@@ -49,11 +58,11 @@ def unit(result: Analysis) -> str:
     return "nats" if log and (log.reduce == "sum" or log.span == "first") else "nats a token"
 
 
-def names(group: Group) -> list[str]:
+def names(group: Named) -> list[str]:
     return [group.arm, group.kind + (" *" if group.distinguishable is False else "")]
 
 
-def _marked(groups: Sequence[Group]) -> str:
+def marked(groups: Sequence[Named]) -> str:
     return "* cannot be told from its controls" if any(g.distinguishable is False for g in groups) else ""
 
 
@@ -71,7 +80,7 @@ def learning_table(result: Analysis) -> Table:
             for group in result.groups
             if group.raw.effectivity.known
         ],
-        _marked(result.groups),
+        marked(result.groups),
     )
 
 
@@ -145,7 +154,7 @@ def split_tables(result: Analysis) -> list[Table]:
         ]
         columns = ["arm", "kind", "probes", "effectivity", "corrected", "corrected decay"]
         title = f"By {split.by.replace('_', ' ')}"
-        tables.append(Table(f"{title}. {split.description}", columns, rows, _marked(split.groups)))
+        tables.append(Table(f"{title}. {split.description}", columns, rows, marked(split.groups)))
         prefix = "corrected_" if any(group.corrected for group in split.groups) else ""
         if split.contrasts:
             tables.append(contrast_table(split.contrasts, prefix, f"{title}: contrasts"))

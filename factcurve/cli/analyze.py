@@ -1,23 +1,201 @@
-"""The commands that read logs."""
+"""The commands that read logs. None of them imports torch."""
 
+import math
+from enum import StrEnum
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
-from factcurve.cli.output import note, print_table, warn
+from factcurve.cli import logs
+from factcurve.cli.logs import Preset, Reader, Reduce, Span, show
+from factcurve.cli.output import JsonFlag, note, print_json
+from fictional_knowledge.errors import InputError
 
 app = typer.Typer()
+Out = Annotated[Path | None, typer.Option(help="Write the page, CSV tables and figures to this folder.")]
+Unit = StrEnum("Unit", ["steps", "tokens"])
 
 
 def report_run(log_path: Path, out_dir: Path, window: int | None = None) -> None:
     """Print a finished run's tables and warnings, and write or refresh its report."""
     import analysis
     from analysis.wording import main_tables
-    from probes.hdf5 import read_hdf5
+    from probes.reading import read_log
 
-    result = analysis.analyze(read_hdf5(log_path), analysis.Settings(window=window))
-    for table in main_tables(result):
-        print_table(table.columns, table.rows, table.title)
-    for warning in result.warnings:
-        warn(warning)
+    result = analysis.analyze(read_log(log_path), analysis.Settings(window=window))
+    show(main_tables(result), result.warnings)
     note(f"Report: {analysis.write_report(result, out_dir)}")
+
+
+@app.command()
+def analyze(
+    log: logs.LogArgument,
+    out: Out = None,
+    by: Annotated[
+        str | None, typer.Option(help="Also split by 'initial' log probability, or by an overlap file.")
+    ] = None,
+    details: Annotated[bool, typer.Option("--details", help="Also print contrasts and decay laws.")] = False,
+    as_json: JsonFlag = False,
+    preset: logs.PresetOption = Preset.paper,
+    window: logs.Window = None,
+    iqr_factor: logs.IqrFactor = None,
+    span: logs.SpanOption = Span.target,
+    reduce: logs.ReduceOption = Reduce.mean,
+    fit_from: logs.FitFrom = 1,
+    fit_to: logs.FitTo = None,
+    resamples: logs.Resamples = 1000,
+    seed: logs.Seed = 0,
+    schedule: logs.Schedule = None,
+    facts: logs.Facts = None,
+    tokens_per_step: logs.TokensPerStep = None,
+) -> None:
+    """Measure learning and forgetting in a log, with intervals and controls."""
+    from analysis import export, report, wording
+
+    if out:
+        report.check_folder(out, report.ANALYSIS)
+    result = Reader.of(locals()).analyze(log, by, facts)
+    if as_json:
+        print_json(export.analysis_object(result))
+    else:
+        show(wording.main_tables(result) + (wording.detail_tables(result) if details else []))
+        show(wording.split_tables(result))
+    show([], result.warnings)
+    if out:
+        note(f"Report: {report.write_report(result, out)}")
+
+
+@app.command()
+def convert(
+    log: Annotated[
+        Path, typer.Argument(metavar="LOG", help="A released per-step JSON, or a ppl_logs folder.")
+    ],
+    destination: Annotated[Path | None, typer.Argument(metavar="[OUT.h5]", help="The file to write.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The same as OUT.h5. Default: LOG with .h5.")] = None,
+    schedule: logs.Schedule = None,
+    facts: logs.Facts = None,
+    tokens_per_step: logs.TokensPerStep = None,
+) -> None:
+    """Turn a log released by Chang et al. (2024) into factcurve's HDF5."""
+    from probes.reading import convert_log
+
+    if destination and out:
+        raise InputError("give the file to write once: as OUT.h5 or with --out")
+    out = destination or out or log.resolve().with_suffix(".h5")
+    converted = convert_log(log, out, **logs.description(schedule, facts, tokens_per_step))
+    show([], converted.warnings)
+    note(f"Wrote {out}: {len(converted.steps):,} steps of {len(converted.probes):,} probes.")
+
+
+def _numbers(values: list[str] | None, option: str) -> list[int]:
+    words = [word.strip() for value in values or () for word in value.split(",")]
+    if not all(word.isdecimal() and len(word) < 20 and (word == "0" or word[0] != "0") for word in words):
+        raise InputError(f"{option} takes whole numbers with commas between them, as in 10,100,1000")
+    return list(dict.fromkeys(map(int, words)))
+
+
+def _tokens(text: str | None) -> float | None:
+    if text is None:
+        return None
+    digits = text.strip().upper()
+    size = {"K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}.get(digits[-1:], 1)
+    try:
+        return float(digits[:-1] if size > 1 else digits) * size
+    except ValueError as error:
+        raise InputError(f"--corpus-tokens {text}: write a number such as 3e9, 300B or 1.5T") from error
+
+
+@app.command()
+def threshold(
+    log: logs.LogArgument,
+    gain: Annotated[
+        float, typer.Option(help="The rise in log probability that counts as learned.", show_default="ln 2")
+    ] = math.log(2),
+    corpus_tokens: Annotated[
+        str | None, typer.Option(help="Find how often a fact must appear in so many tokens, such as 300B.")
+    ] = None,
+    times: Annotated[
+        list[str] | None, typer.Option(help="Counts of encounters, such as 5,10. Default: each arm's own.")
+    ] = None,
+    interval: Annotated[
+        list[str] | None,
+        typer.Option(help="Also predict the gain at these intervals in steps, such as 10,100."),
+    ] = None,
+    from_arm: Annotated[
+        str | None, typer.Option(help="The arm that predicts a sweep. Default: the middle interval.")
+    ] = None,
+    as_json: JsonFlag = False,
+    preset: logs.PresetOption = Preset.paper,
+    window: logs.Window = None,
+    iqr_factor: logs.IqrFactor = None,
+    span: logs.SpanOption = Span.target,
+    reduce: logs.ReduceOption = Reduce.mean,
+    fit_from: logs.FitFrom = 1,
+    fit_to: logs.FitTo = None,
+    resamples: logs.Resamples = 1000,
+    seed: logs.Seed = 0,
+    schedule: logs.Schedule = None,
+    tokens_per_step: logs.TokensPerStep = None,
+) -> None:
+    """Find how often a fact must appear to be learned."""
+    from analysis import tables
+    from analysis.threshold import check_request, find_thresholds
+
+    counts, intervals, corpus = (
+        _numbers(times, "--times"),
+        _numbers(interval, "--interval"),
+        _tokens(corpus_tokens),
+    )
+    check_request(gain, counts, intervals, corpus)
+    result = Reader.of(locals()).analyze(log)
+    found = find_thresholds(
+        result, gain, times=counts, intervals=intervals, corpus_tokens=corpus, from_arm=from_arm
+    )
+    if as_json:
+        print_json(tables.thresholds_object(found))
+    show([] if as_json else tables.threshold_tables(found), [*found.warnings, *tables.threshold_notes(found)])
+
+
+@app.command()
+def compare(
+    runs: Annotated[
+        list[str],
+        typer.Argument(metavar="[LABEL=]LOG...", help="Logs or runs. Those with one label are pooled."),
+    ],
+    out: Out = None,
+    unit: Annotated[Unit, typer.Option(help="Of the x-intercept.", case_sensitive=False)] = Unit.steps,
+    pool: Annotated[bool, typer.Option(help="Pool unlabelled runs that differ only in seed.")] = True,
+    as_json: JsonFlag = False,
+    preset: logs.PresetOption = Preset.paper,
+    window: logs.Window = None,
+    iqr_factor: logs.IqrFactor = None,
+    span: logs.SpanOption = Span.target,
+    reduce: logs.ReduceOption = Reduce.mean,
+    fit_from: logs.FitFrom = 1,
+    fit_to: logs.FitTo = None,
+    resamples: logs.Resamples = 1000,
+    seed: logs.Seed = 0,
+    schedule: logs.Schedule = None,
+    tokens_per_step: logs.TokensPerStep = None,
+) -> None:
+    """Set runs side by side, and pool their seeds."""
+    from analysis import comparison, report, tables
+    from probes.reading import detect_format
+
+    reader = Reader.of(locals())
+    parts = [("", run) if Path(run).exists() or "=" not in run else run.split("=", 1) for run in runs]
+    paths = [detect_format(path)[1] for _, path in parts]
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise InputError("a log is given twice. Give each once.")
+    if out:
+        report.check_folder(out, report.COMPARISON)
+    results = [reader.analyze(path) for path in paths]
+    if unit == "tokens" and (unknown := [r.source for r in results if not r.settings.tokens_per_step]):
+        raise InputError(f"{unknown[0]} does not say how many tokens a step holds. Give --tokens-per-step.")
+    found = comparison.compare(results, [label or None for label, _ in parts], pool)
+    if as_json:
+        print_json(tables.comparison_object(found))
+    show([] if as_json else tables.comparison_tables(found, unit.value), found.warnings)
+    if out:
+        note(f"Report: {report.write_comparison(found, results, out, unit.value)}")

@@ -1,0 +1,112 @@
+"""What the commands that read logs share: their options, opening a log, and printing tables."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from factcurve.cli.output import print_table, warn
+from fictional_knowledge.errors import InputError
+
+if TYPE_CHECKING:
+    from analysis import Analysis
+    from analysis.wording import Table
+
+
+def _metric(*names: str, **options: Any) -> Any:
+    return typer.Option(*names, rich_help_panel="Metrics", case_sensitive=False, **options)
+
+
+def _released(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Logs that do not describe themselves")
+
+
+Preset = StrEnum("Preset", {"paper": "paper", "reference_code": "reference-code"})
+Span = StrEnum("Span", ["target", "first", "sentence"])
+Reduce = StrEnum("Reduce", ["mean", "sum"])
+LogArgument = Annotated[
+    Path, typer.Argument(metavar="LOG", help="A log.h5, a run's folder, or a log released by Chang et al.")
+]
+PresetOption = Annotated[Preset, _metric(help="Sets the IQR factor: 1.5 as in the paper, or its code's 2.")]
+Window = Annotated[int | None, _metric(help="Steps in which a peak is sought. Default: the run's, or 50.")]
+IqrFactor = Annotated[float | None, _metric(help="Width of the outlier filter; inf turns it off.")]
+SpanOption = Annotated[Span, _metric(help="Score the target, its first token, or the whole sentence.")]
+ReduceOption = Annotated[Reduce, _metric(help="How the span's tokens are combined.")]
+FitFrom = Annotated[int, _metric(help="First t of the decay fit, in steps after the peak.")]
+FitTo = Annotated[int | None, _metric(help="Last t of the decay fit. Default: the last that all arms have.")]
+Resamples = Annotated[int, _metric(help="Bootstrap resamples.")]
+Seed = Annotated[int, _metric(help="Seed of the bootstrap.")]
+Schedule = Annotated[Path | None, _released("YAML list of arms, or a run's config. Default: the paper's.")]
+Facts = Annotated[str | None, _released("The facts file, to give the probes their text.")]
+TokensPerStep = Annotated[int | None, _released("Batch size times row length.")]
+
+
+def description(schedule: Path | None, facts: str | None, tokens_per_step: int | None) -> dict[str, Any]:
+    """Return the reader's arguments for what a released log does not say."""
+    if tokens_per_step is not None and tokens_per_step < 1:
+        raise InputError(f"--tokens-per-step must be at least 1, not {tokens_per_step}")
+    found: dict[str, Any] = {"tokens_per_step": tokens_per_step}
+    if schedule:
+        from injection.schedule import expand_schedule, read_schedule
+
+        arms = read_schedule(schedule)
+        found["schedule"] = lambda n_facts: expand_schedule(arms, n_facts)
+    if facts:
+        from fictional_knowledge import load_facts
+
+        found["facts"] = load_facts(facts)
+    return found
+
+
+@dataclass(frozen=True)
+class Reader:
+    """The options that say how a log is read and measured."""
+
+    preset: Preset
+    window: int | None
+    iqr_factor: float | None
+    span: Any
+    reduce: Any
+    fit_from: int
+    fit_to: int | None
+    resamples: int
+    seed: int
+    schedule: Path | None
+    tokens_per_step: int | None
+
+    @classmethod
+    def of(cls, options: dict[str, Any]) -> "Reader":
+        return cls(**{field.name: options[field.name] for field in fields(cls)})
+
+    def analyze(self, path: Path, by: str | None = None, facts: str | None = None) -> "Analysis":
+        from analysis import Settings, analyze
+        from analysis.metrics import analyze_curves
+        from probes.reading import detect_format, read_log
+        from probes.released.measurements import read_measurements
+
+        chosen = {field.name: getattr(self, field.name) for field in fields(Settings)}
+        settings = Settings(**chosen | {"preset": self.preset.value})
+        if by and by.strip().lower() != "initial" and not Path(by).is_file():
+            raise InputError(
+                f"--by {by}: give 'initial', or the file that `factcurve facts overlap --out` wrote"
+            )
+        if detect_format(path)[0] != "measurements":
+            described = description(self.schedule, facts, self.tokens_per_step)
+            return analyze(read_log(path, self.span.value, self.reduce.value, **described), settings, by)
+        asked = by or facts or self.schedule or self.window or self.iqr_factor is not None
+        if asked or (self.span, self.reduce) != ("target", "mean"):
+            raise InputError(
+                f"{path} holds finished mean curves, so only --fit-from, --fit-to and --tokens-per-step can "
+                "apply. Use the per-step log for the other options."
+            )
+        return analyze_curves(read_measurements(path), str(path), settings)
+
+
+def show(tables: Iterable["Table"], warnings: Iterable[str] = ()) -> None:
+    for table in tables:
+        print_table(table.columns, table.rows, table.title + (f"\n({table.note})" if table.note else ""))
+    for warning in warnings:
+        warn(warning)
