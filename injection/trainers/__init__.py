@@ -1,0 +1,1 @@
+"""Injection and probe logging inside other people's trainers. Each module imports only its own trainer."""
