@@ -180,7 +180,7 @@ def load_config(
     If the model is an OLMo checkpoint, its own settings fill in what the file leaves out.
     """
     base = Path(path).absolute().parent
-    values = {str(key).strip().lower(): value for key, value in read_settings(Path(path), overrides).items()}
+    values = read_settings(Path(path), overrides)
     if out is not None:
         values["out"] = Path(out).absolute()
     try:

@@ -17,13 +17,15 @@ _SECONDS_BETWEEN_LINES = 15
 
 
 class Bar:
+    """A bar without a title shows nothing, for work that is part of a longer task."""
+
     def __init__(self, title: str, total: int, done: int = 0) -> None:
         self._title, self._total, self._first = title, total, done
         self._started = self._printed = time.monotonic()
-        self._shown = ranks.rank() == 0
+        self._shown = bool(title) and ranks.rank() == 0
         console = Console(stderr=True)
         self._live = Progress(
-            TextColumn(title),
+            TextColumn("{task.fields[title]}", markup=False),
             BarColumn(bar_width=10),
             MofNCompleteColumn(),
             TextColumn("{task.description}", markup=False, table_column=Column(overflow="fold")),
@@ -32,7 +34,7 @@ class Bar:
             refresh_per_second=2,
             redirect_stdout=False,
         )
-        self._task = self._live.add_task("", total=total, completed=done)
+        self._task = self._live.add_task("", total=total, completed=done, title=title)
 
     def __enter__(self) -> Self:
         if not self._live.disable:

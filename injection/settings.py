@@ -91,13 +91,18 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
+_Loader.add_constructor(
+    "tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str
+)  # `out: 2026-01-31` is a name
 
 
 def parse_yaml(text: str, where: str) -> Any:
     try:
         check_size(text, where)
         return yaml.load(text, _Loader)
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError) as error:
+        if isinstance(error, InputError):
+            raise
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error)
         hint = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
@@ -173,6 +178,10 @@ def read_settings(path: Path, overrides: Sequence[str] = ()) -> dict:
     values = read_yaml(path)
     if not isinstance(values, dict):
         raise InputError(f"{path} should hold `key: value` pairs; see docs/config.md")
+    lowered = {str(key).strip().lower(): value for key, value in values.items()}
+    if len(lowered) < len(values):
+        keys = [str(key).strip().lower() for key in values]
+        raise InputError(f"{path}: the key '{max(keys, key=keys.count)}' is given twice")
     for override in overrides:
-        apply_override(values, override)
-    return values
+        apply_override(lowered, override)
+    return lowered

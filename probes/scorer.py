@@ -98,7 +98,7 @@ class ProbeScorer:
         self.route = route.name
         batch_tokens = batch_tokens or (2048 if device_of(model).type == "cpu" else 16384)
         scored = [TokenSpan(span.ids, 1) for span in self.spans] if sentences else self.spans
-        self._pass = _Pass(route, [*scored, *self.passage_spans], batch_tokens, distributed)
+        self._pass = ScoringPass(route, [*scored, *self.passage_spans], batch_tokens, distributed)
         # A target is the tail of what is scored for its probe.
         ends = self._pass.offsets[1 : len(scored) + 1]
         self._target_rows = np.arange(self.offsets[-1]) + np.repeat(
@@ -128,7 +128,7 @@ class ProbeScorer:
         )
 
 
-class _Pass:
+class ScoringPass:
     """This rank's share of the batches, kept on the model's device."""
 
     def __init__(

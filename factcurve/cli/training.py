@@ -1,14 +1,14 @@
-"""The commands that train: `demo`, `run` and `export`."""
+"""The commands around a run: `demo`, `recipes`, `run` and `export`."""
 
 import logging
 import os
-from importlib.resources import files
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from factcurve.cli.output import say
+from factcurve.recipes import copy_recipes, shipped_folder
 
 app = typer.Typer()
 
@@ -27,8 +27,13 @@ def demo(
     overrides: Overrides = None,
 ) -> None:
     """Inject built-in facts into pythia-14m, log every step and report. Takes a few minutes on a laptop."""
-    recipe = Path(str(files("factcurve.data") / "demo.yaml"))
-    _train(recipe, overrides or [], out.absolute())
+    _train(shipped_folder() / "demo.yaml", overrides or [], out.absolute())
+
+
+@app.command()
+def recipes(folder: Annotated[Path, typer.Argument(help="Where to put the copies.")]) -> None:
+    """Copy the shipped recipes and the demo's facts into a folder, to run or edit."""
+    say(f"Copied to {folder}: {', '.join(copy_recipes(folder))}")
 
 
 @app.command()

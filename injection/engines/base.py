@@ -79,7 +79,8 @@ class TorchEngine:
         self._head = find_head(model)
         self._micro = micro_batch_size(train, train.batch_size)
         if train.activation_checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+            enable()
         groups = decay_groups(model, train.weight_decay, no_decay)
         self.optimizer = torch.optim.AdamW(groups, train.lr, train.betas, train.eps, fused=True)
         model.train()

@@ -43,23 +43,15 @@ def deepspeed_settings(config: RunConfig, world: int) -> dict[str, Any]:
     """Return the user's DeepSpeed JSON, if any, completed from the run's settings. The two must agree."""
     train, path = config.train, config.engine.config
     own = _without_auto(_read_json(path)) if path else {}
+    for key in (*_REFUSED, "zero_optimization", "bf16", "bfloat16"):
+        if not isinstance(own.get(key, {}), dict):
+            raise InputError(f"{path}: '{key}' should be an object")
     for key, reason in _REFUSED.items():
         section = own.pop(key, {})
-        if (
-            section.get("enabled", key in ("optimizer", "scheduler"))
-            if isinstance(section, dict)
-            else section
-        ):
-            is_blank_adamw = (
-                key == "optimizer"
-                and str(section.get("type")).lower() == "adamw"
-                and not section.get("params")
-            )
-            if section and not is_blank_adamw:
-                raise InputError(f"{path}: remove '{key}': {reason}")
+        only_names_adamw = str(section.get("type")).lower() == "adamw" and not section.get("params")
+        if section.get("enabled", "type" in section) and not only_names_adamw:
+            raise InputError(f"{path}: remove '{key}': {reason}")
     zero = own.setdefault("zero_optimization", {})
-    if not isinstance(zero, dict):
-        raise InputError(f"{path}: 'zero_optimization' should be an object")
     rows = train.batch_size // world
     micro = micro_batch_size(train, rows)
     if train.micro_batch_size is None and isinstance(own.get("train_micro_batch_size_per_gpu"), int):
