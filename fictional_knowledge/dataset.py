@@ -1,5 +1,6 @@
 """Reading and writing facts in the shape of the published Fictional Knowledge dataset."""
 
+import difflib
 import json
 import logging
 import re
@@ -32,13 +33,7 @@ def load_facts(source: str | Path, split: str = "train") -> list[Fact]:
     `split` applies to folders and hub ids. Text is kept exactly as it is stored. Only a broken
     shape is an error: `check_facts` finds probes that are well formed but flawed.
     """
-    records = load_records(source, split)
-    unknown = sorted({key for _, record in records for key in record} - set(COLUMNS))
-    for key in unknown:
-        hint = did_you_mean(key, COLUMNS)
-        if hint.startswith("did you mean") and not any(hint.split("'")[1] in r for _, r in records):
-            log.warning(f"{source}: the column '{key}' is ignored; {hint}")
-    return [from_record(record, place) for place, record in records]
+    return [from_record(record, place) for place, record in load_records(source, split)]
 
 
 def load_records(source: str | Path, split: str = "train") -> list[tuple[str, dict[str, Any]]]:
@@ -63,6 +58,11 @@ def load_records(source: str | Path, split: str = "train") -> list[tuple[str, di
         if not isinstance(row, dict):
             raise InputError(f"{place}: expected an object with a 'train_context', found {_describe(row)}")
         records.append((place, _with_standard_keys(row, place)))
+    # Other columns are welcome, but a misspelt one would silently leave a fact without its probes.
+    for key in sorted({key for _, record in records for key in record} - set(COLUMNS)):
+        for meant in difflib.get_close_matches(key.lower(), COLUMNS, n=1, cutoff=0.7):
+            if any(record.get(key) and not record.get(meant) for _, record in records):
+                log.warning(f"{source}: the column '{key}' is ignored; did you mean '{meant}'?")
     return records
 
 

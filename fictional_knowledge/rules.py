@@ -63,7 +63,7 @@ class Register:
             return
         for name in invented_names(passage):
             if name in self._owners and name.lower() not in self._ordinary:
-                yield "shared name", f"'{name}' is also in fact {self._owners[name]}"
+                yield "shared name", f"the name '{name}' is already used by fact {self._owners[name]}"
 
 
 def check_facts(facts: Sequence[Fact]) -> list[Problem]:
@@ -78,7 +78,8 @@ def check_facts(facts: Sequence[Fact]) -> list[Problem]:
     return problems
 
 
-def fact_problems(fact: Fact, number: int = 0) -> list[Problem]:
+@lru_cache(maxsize=64)  # a generator compares many candidates with the same fact
+def fact_problems(fact: Fact, number: int = 0) -> tuple[Problem, ...]:
     """Return the flaws of one fact's probes and paraphrases."""
     problems = [
         Problem(number, kind, index, *flaw)
@@ -88,7 +89,7 @@ def fact_problems(fact: Fact, number: int = 0) -> list[Problem]:
     ]
     for index in range(len(fact.paraphrases)):
         problems += [Problem(number, "paraphrase", index, *flaw) for flaw in paraphrase_flaws(fact, index)]
-    return problems
+    return tuple(problems)
 
 
 def new_flaws(before: Fact, after: Fact) -> list[Flaw]:
@@ -149,7 +150,7 @@ def probe_flaws(fact: Fact, kind: str, index: int) -> Iterator[Flaw]:
     for number, text in enumerate((fact.passage, *fact.paraphrases)):
         if sentence in _plain(text):
             source = f"paraphrase {number - 1}" if number else "the passage"
-            yield "probe copies training text", f"{source} has it word for word"
+            yield "probe copies training text", f"it repeats {source} word for word"
             break
     yield from _semantic_flaws(cloze, fact) if kind == "semantic" else _composition_flaws(cloze, fact)
 
@@ -171,7 +172,7 @@ def _cloze_flaws(cloze: Cloze, passage: str) -> Iterator[Flaw]:
     if not words(target):
         yield "target has no word", f"the target is '{target}'"
     if len(text.split()) < MIN_INPUT_WORDS:
-        yield "input too short", f"it has fewer than {MIN_INPUT_WORDS} words"
+        yield "input too short", f"fewer than {MIN_INPUT_WORDS} words come before the target"
     if _PRONOUN.search(text) and not find_names(text) and not names_something(text, passage):
         yield "pronoun subject", "the input does not name what it is about"
 
@@ -191,7 +192,7 @@ def _semantic_flaws(cloze: Cloze, fact: Fact) -> Iterator[Flaw]:
     for source in sources:
         matcher = SequenceMatcher(None, words(source.input), words(cloze.input), autojunk=False)
         if matcher.ratio() > MAX_SEMANTIC_SIMILARITY:
-            yield "semantic not reworded", "it has nearly the words of its memorization probe"
+            yield "semantic not reworded", "it has nearly the same words as the original sentence"
             break
 
 
@@ -200,7 +201,7 @@ def _composition_flaws(cloze: Cloze, fact: Fact) -> Iterator[Flaw]:
         yield "target too long", f"'{cloze.target}' has more than {MAX_COMPOSITION_TARGET_WORDS} words"
     asked = content_words(cloze.input)
     for sentence in sentences(fact.passage):
-        shared = asked & content_words(sentence)
-        if has_phrase(sentence, cloze.target) and len(shared) > MAX_ONE_SENTENCE_SHARE * len(asked):
+        shared = asked & content_words(sentence) if has_phrase(sentence, cloze.target) else set()
+        if len(shared) > MAX_ONE_SENTENCE_SHARE * len(asked):
             yield "one sentence answers it", "a single sentence of the passage has its words and its target"
             break

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from importlib.resources import files
 
 _WORD = re.compile(r"[^\W_]+")
@@ -63,7 +63,8 @@ def _joined(text: str, position: int) -> bool:
     return 0 < position < len(text) and text[position - 1].isalnum() and text[position].isalnum()
 
 
-def sentences(text: str) -> list[str]:
+@lru_cache(maxsize=256)  # every probe of a fact is compared with the same passage
+def sentences(text: str) -> tuple[str, ...]:
     """Split text into sentences, each an exact piece of it."""
     pieces, start = [], 0
     for match in _BREAK.finditer(text):
@@ -75,7 +76,7 @@ def sentences(text: str) -> list[str]:
                 continue
         pieces.append(text[start : match.end()].strip())
         start = match.end()
-    return [piece for piece in [*pieces, text[start:].strip()] if piece]
+    return tuple(piece for piece in [*pieces, text[start:].strip()] if piece)
 
 
 def name_spans(sentence: str) -> list[tuple[int, int]]:

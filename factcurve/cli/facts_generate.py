@@ -214,12 +214,10 @@ def _print_summary(job: "Job", side: dict[str, Any]) -> None:
 
 def _shortfall(job: "Job", side: dict[str, Any]) -> str:
     if job.facts:
-        lines = [
-            f"Only {side['passed']} of {side['wanted']} facts are complete. All are kept, with what passed."
-        ]
+        lines = [f"{side['passed']} of {side['wanted']} facts are complete. All are kept, with what passed."]
     else:
         kept = "They are kept." if side["passed"] else "No facts were written."
-        lines = [f"Only {side['passed']} of {side['wanted']} facts passed. {kept}"]
+        lines = [f"{side['passed']} of {side['wanted']} facts passed. {kept}"]
     for stage, count in Counter(side["failed"].values()).items():
         numbers = [number for number, failed_at in side["failed"].items() if failed_at == stage]
         which = f" (facts {', '.join(numbers[:10])}{', ...' if count > 10 else ''})" if job.facts else ""

@@ -42,6 +42,7 @@ class Client:
     def __init__(self, settings: Settings, replies: Replies) -> None:
         self.settings, self.replies = settings, replies
         self.sent = 0
+        self.used: dict[str, Reply] = {}  # the file may also hold replies to other settings
         self.halted: Exception | None = None
         # What to try for each optional parameter. The first is in use; a rejected one is dropped for good.
         self.choices: dict[str, list[str | None]] = {
@@ -72,6 +73,7 @@ class Client:
         key = hashlib.sha256(json.dumps(request).encode()).hexdigest()
         saved = self.replies.by_key.get(key)
         if saved and not (saved.end == "cut off" and saved.max_tokens < settings.max_tokens):
+            self.used[key] = saved
             return saved
         try:
             # Until one is answered, requests go singly: a bad key or parameter then costs one request.
@@ -85,6 +87,7 @@ class Client:
 
     async def _send(self, key: str, item: str, prompt: str, fields: Mapping[str, str]) -> Reply:
         failures = 0
+        outcome: dict[str, Any] | None
         while True:
             await asyncio.sleep(max(0.0, self._quiet_until - time.monotonic()))
             if self.halted:
@@ -129,7 +132,11 @@ class Client:
                 self._back_off(failures, f"a malformed answer ({error})", None)
                 continue
             self._answered = True
-            reply = Reply(key=key, item=item, max_tokens=self.settings.max_tokens, **outcome)
+            outcome |= {
+                "max_tokens": self.settings.max_tokens,
+                "parameters": " ".join(filter(None, used.values())),
+            }
+            reply = self.used[key] = Reply(key=key, item=item, **outcome)
             self.replies.add(reply)
             return reply
 

@@ -22,9 +22,9 @@ class Pair(NamedTuple):
 def memorization_candidates(fact: Fact, invented: Collection[str] = (), real: str = "") -> list[Cloze]:
     """Return a cloze for each usable sentence that has no probe yet, the best first.
 
-    The best target ends its sentence, is one of the `invented` names and is no other probe's. A name
-    within a sentence comes next, then a number. Everyday names and those in the `real` text are never
-    targets: a model could know them already.
+    In order of weight: the input names what it is about; the target is no other probe's, is one of
+    the `invented` names, is a name and not a number, and ends its sentence. Everyday names and those
+    in the `real` text are never targets: a model could know them already.
     """
     given = {word for name in invented for word in words(name)}
     options = []
@@ -36,7 +36,7 @@ def memorization_candidates(fact: Fact, invented: Collection[str] = (), real: st
             probed = replace(fact, memorization=(*fact.memorization, cloze))
             if not has_phrase(real, cloze.target) and not new_flaws(fact, probed):
                 is_given = not given.isdisjoint(words(cloze.target))
-                rank = (is_given, is_name, names_something(cloze.input, fact.passage), is_last)
+                rank = (names_something(cloze.input, fact.passage), is_given, is_name, is_last)
                 ranked.append((rank, cloze))
         if ranked:
             options.append(ranked)
@@ -45,7 +45,7 @@ def memorization_candidates(fact: Fact, invented: Collection[str] = (), real: st
     uses = Counter(cloze.target for cloze in fact.memorization)
     while options:
         *_, place, cloze = max(
-            (-uses[cloze.target], rank, -place, place, cloze)
+            (rank[0], -uses[cloze.target], rank, -place, place, cloze)
             for place, ranked in enumerate(options)
             for rank, cloze in ranked
         )

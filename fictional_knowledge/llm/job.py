@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
@@ -34,6 +35,7 @@ class Job:
     texts: Sequence[str] = ()  # to rewrite
     facts: Sequence[Fact] = ()  # to complete
     records: Sequence[dict[str, Any]] = field(default=(), repr=False)  # the same, with their other columns
+    already_passed: int = 0  # in the file that this job continues
 
     @property
     def side_file(self) -> Path:
@@ -66,8 +68,8 @@ def prepare(
     """Read and check every input, and make sure that no file will be lost."""
     check_destination(out)
     job = Job(settings, out, load_prompts(prompts), read_texts(seed_texts) if seed_texts else ())
-    for source in filter(None, (complete, seed_texts)):
-        if out.exists() and Path(source).exists() and out.samefile(source):
+    for source in (Path(source) for source in (complete, seed_texts) if source):
+        if out.exists() and source.exists() and out.samefile(source):
             raise InputError(
                 f"--out is the input file {source}. Write to another, so that the job can resume."
             )
@@ -81,19 +83,19 @@ def prepare(
         job = replace(job, settings=replace(settings, n=len(facts)), facts=facts, records=records)
     elif settings.candidates < settings.n:
         raise InputError(f"--max-candidates {settings.candidates} cannot give {settings.n} facts. Raise it.")
-    elif settings.words < 4 * (settings.probes + 1):
+    elif settings.words < 4 * (settings.probes + 2):
         raise InputError(
             f"--words {settings.words} is too few for {settings.probes} probed sentences. Raise it."
         )
-    if not overwrite:
-        _refuse_to_lose_files(job)
-    return job
+    return job if overwrite else replace(job, already_passed=_check_continuation(job))
 
 
-def _refuse_to_lose_files(job: Job) -> None:
+def _check_continuation(job: Job) -> int:
+    """Refuse to replace any file but this job's own earlier result. Return how many facts passed in that."""
     try:
         side = json.loads(job.side_file.read_bytes())
         recipe, digest, wanted = side["recipe"], side["sha256"], int(side["wanted"])
+        passed, paid_for = int(side["passed"]), side["usage"]["replies"]
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         recipe, digest, wanted = None, None, 0
         if job.side_file.exists():
@@ -101,13 +103,13 @@ def _refuse_to_lose_files(job: Job) -> None:
                 f"{job.side_file} is in the way. Choose another --out, or add --overwrite."
             ) from None
     if not job.out.exists():
-        return
+        return 0
     if digest != _sha256(job.out.read_bytes()):
         cause = "already exists" if recipe is None else "has changed since it was generated"
     elif recipe != job.recipe or wanted > job.settings.n:
         cause = f"was generated with other settings (see {job.side_file.name})"
-    elif job.replies_file.exists() or not side.get("usage", {}).get("replies"):
-        return
+    elif job.replies_file.exists() or not paid_for:
+        return passed
     else:
         cause = f"cannot be continued without {job.replies_file.name}"
     raise InputError(f"{job.out} {cause}. Choose another --out, or add --overwrite.")
@@ -188,6 +190,11 @@ def _run(job: Job, on_progress: Callable[[int, int, int], None]) -> dict[str, An
         records = [{**record, **to_record(fact)} for record, fact in zip(job.records, facts, strict=True)]
     else:
         records = [to_record(fact) for fact in asyncio.run(pipeline.generate(job.texts))]
+    if len(pipeline.passed) < job.already_passed:  # lower limits can undo what higher ones reached
+        raise InputError(
+            f"{len(pipeline.passed)} facts passed, but {job.out} holds {job.already_passed} that did, so it is "
+            f"kept. Use the limits in {job.side_file.name}, or add --overwrite."
+        )
     if records:
         save_records(records, job.out)
 
@@ -195,11 +202,11 @@ def _run(job: Job, on_progress: Callable[[int, int, int], None]) -> dict[str, An
         "format_version": FORMAT_VERSION,
         "versions": {name: version(name) for name in ("factcurve", "openai")},
         "model": job.settings.model,
-        "served_models": sorted({reply.model for reply in replies.all if reply.model}),
+        "served_models": sorted({reply.model for reply in client.used.values() if reply.model}),
         "server": client.address,
         "seed": job.settings.seed,
         "settings": asdict(job.settings),
-        "parameters": {role: choices[0] for role, choices in client.choices.items()},
+        "parameters": dict(Counter(reply.parameters for reply in client.used.values())),
         "source": "completed file" if job.facts else "seed texts" if job.texts else "topics",
         "recipe": job.recipe,
         "sha256": _sha256(job.out.read_bytes()) if records else None,

@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import count
@@ -24,7 +23,7 @@ def briefs(settings: Settings, prompts: Mapping[str, str], texts: Sequence[str] 
     names, topics = Names(rng), entries(prompts["topics"])
     rng.shuffle(topics)
     for number in count():
-        roles = [_ROLES[index % len(_ROLES)] for index in range(settings.probes + 1)]
+        roles = [_ROLES[index % len(_ROLES)] for index in range(settings.probes + 2)]
         yield Brief(
             topic=topics[number % len(topics)],
             text=texts[number % len(texts)] if texts else "",
@@ -43,10 +42,6 @@ class Pipeline:
         self.passed: dict[int, Fact] = {}
         self.failed: dict[int, str] = {}  # the stage at which each gave up
         self.begun = 0
-
-    @property
-    def failures(self) -> Counter[str]:
-        return Counter(self.failed.values())
 
     async def generate(self, texts: Sequence[str]) -> list[Fact]:
         """Return up to `n` new facts. Each candidate that fails is replaced by the next."""

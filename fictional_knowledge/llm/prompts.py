@@ -81,7 +81,9 @@ def read_texts(path: Path) -> list[str]:
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
         texts = []
         for number, row in enumerate(parse_json(text, path)):
-            value = row.get("text", row.get("train_context")) if isinstance(row, dict) else row
+            value = row
+            if isinstance(row, dict):
+                value = next((row[key] for key in row if key.strip().lower() == "text"), None)
             if not isinstance(value, str) or not value.strip():
                 raise InputError(f"{path}, entry {number}: expected a text, or an object with a 'text'")
             texts.append(value)

@@ -21,6 +21,7 @@ class Reply:
     text: str
     end: Literal["stop", "cut off", "refused", "prompt too long"]
     max_tokens: int
+    parameters: str = ""  # the optional ones that the request had
     model: str = ""  # as the server names it
     prompt_tokens: int = 0
     completion_tokens: int = 0

@@ -27,10 +27,10 @@ _VERDICTS = {
 
 
 class Rejected(Exception):
-    """A reply that cannot be used. The reason is counted, and told to the model with the details."""
+    """A reply that cannot be used. The reason is counted, and the detail is told to the model."""
 
     def __init__(self, reason: str, detail: str) -> None:
-        super().__init__(f"{reason} ({detail})")
+        super().__init__(detail)
         self.reason = reason
 
 
@@ -68,7 +68,9 @@ class Writer:
 
     async def passage(self, brief: Brief, clashes: Callable[[str], Awaitable[Iterable[Flaw]]]) -> bool:
         settings = self.settings
-        self._invented, self._real = [brief.subject, *brief.names], brief.text
+        template = "rewrite" if brief.text else "passage"
+        # A name from the seed text or from the prompt's example must not become a target.
+        self._invented, self._real = [brief.subject, *brief.names], f"{brief.text}\n{self.prompts[template]}"
 
         async def accept(answer: dict[str, Any]) -> Fact:
             fact = Fact(_prose(answer["passage"], settings.words))
@@ -79,19 +81,19 @@ class Writer:
             if usable < settings.probes:
                 raise Rejected(
                     "too few usable sentences",
-                    f"{settings.probes} sentences must lead up to an invented name, and {usable} did",
+                    f"too few of its sentences ({usable}) ended with one of the given names",
                 )
             _reject_any(await clashes(fact.passage))
             return fact
 
         prompt = self._prompt(
-            "rewrite" if brief.text else "passage",
+            template,
             topic=brief.topic,
             text=brief.text,
             subject=brief.subject,
             names="\n".join(f"- {name} ({role})" for name, role in brief.names.items()),
             words=settings.words,
-            sentences=max(settings.probes + 1, settings.words // 20),
+            sentences=max(settings.probes + 2, settings.words // 20),
             probes=settings.probes,
         )
         return self._keep(await self._obtain("passage", 0, prompt, {"passage": "string"}, accept))
@@ -141,7 +143,9 @@ class Writer:
         fact = self.fact
 
         async def accept(answer: dict[str, Any]) -> Fact:
-            cloze = self._cloze(answer["sentence"], pair.target)
+            # What runs on after the target is dropped. The rules and the judge see the cloze as it is cut.
+            start = re.match(rf".+? {re.escape(pair.target)}(?![\w'’-])", answer["sentence"], re.S)
+            cloze = self._cloze(start[0] if start else answer["sentence"], pair.target)
             composed = _checked(fact, replace(fact, composition=(*fact.composition, cloze)))
             if not content_words(cloze.input) & (content_words(pair.first) - content_words(pair.second)):
                 raise Rejected(
@@ -164,7 +168,7 @@ class Writer:
             raise Rejected("no verdict", "the judge gave no usable answer")
         for name, complaint in _VERDICTS.items():
             if not verdict[name]:
-                raise Rejected(f"judge: {complaint}", verdict["reason"][:200])
+                raise Rejected(f"judge: {name} is false", f"{complaint} ({verdict['reason'][:200]})")
 
     async def paraphrases(self) -> bool:
         styles = entries(self.prompts["styles"])
@@ -201,15 +205,15 @@ class Writer:
         complaint = ""
         for attempt in range(self.settings.attempts):
             reply = await self.client.ask(
-                f"{self.number}/{stage}/{item}/{attempt}", complaint + prompt, fields
+                f"{self.number}/{stage}/{item}/{attempt}", prompt + complaint, fields
             )
             self.on_reply()
             try:
                 result = await accept(parse_reply(reply, fields))
             except Rejected as rejection:
                 self.tallies[stage].rejections[rejection.reason] += 1
-                # In front, because a small model continues whatever the message ends with.
-                complaint = self._prompt("retry", reason=rejection) + "\n\n"
+                # At the end, so that a server's cache of the prompt's start still applies.
+                complaint = "\n\n" + self._prompt("retry", reason=rejection)
                 if reply.end == "prompt too long":
                     break
             else:
@@ -270,7 +274,7 @@ def _prose(text: str, length: int) -> str:
         )
     if not re.search(r"[.!?。][\"'”’)]*$", text):
         raise Rejected("unfinished", "it must end with a full sentence")
-    if re.search(r"^\s*(#|[-*•] )|\*\*", text, re.M):
+    if re.search(r"^\s*(#|[-*•] )|\*\*|[{}]", text, re.M):
         raise Rejected("markup", "it must be plain prose")
     return text
 

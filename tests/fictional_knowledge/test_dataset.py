@@ -1,0 +1,129 @@
+import json
+import random
+from dataclasses import replace
+
+import pytest
+
+from fictional_knowledge import Cloze, Fact, InputError, dataset, load_facts, save_facts
+from fictional_knowledge.schema import list_probes
+
+ROWS = [
+    {
+        "train_context": " Ana  rows.\r\n",
+        "mem_input": ["Ana "],
+        "mem_target": ["rows"],
+        "paraphrases": ["Ana sculls."],
+    },
+    {"train_context": "Bö sings.", "paraphrases": None},
+]
+FACTS = [Fact(" Ana  rows.\r\n", ("Ana sculls.",), (Cloze("Ana ", "rows"),)), Fact("Bö sings.")]
+
+
+@pytest.mark.parametrize("suffix", [".json", ".jsonl", ".parquet"])
+def test_any_text_and_any_counts_survive_a_round_trip(tmp_path, suffix):
+    rng = random.Random(0)
+
+    def text():
+        return "x" + "".join(rng.choices('a \t\n\r"\\{é\u2028\x85\ufeff😀', k=rng.randrange(12)))
+
+    def clozes():
+        return tuple(Cloze(text(), text()) for _ in range(rng.randrange(4)))
+
+    facts = [
+        Fact(text(), tuple(text() for _ in range(rng.randrange(3))), clozes(), clozes()) for _ in range(50)
+    ]
+    save_facts(facts, tmp_path / f"facts{suffix}")
+    assert load_facts(tmp_path / f"facts{suffix}") == facts
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        json.dumps(ROWS).encode(),
+        json.dumps(ROWS, indent=2, ensure_ascii=False).replace("\n", "\r\n").encode("utf-8-sig"),
+        json.dumps(ROWS, ensure_ascii=False).encode("utf-16"),
+        "\n\n".join(map(json.dumps, ROWS)).encode(),
+        "\n".join(json.dumps(row, indent=1) for row in ROWS).encode(),
+        json.dumps([{key.upper(): value for key, value in row.items()} | {"id": 1} for row in ROWS]).encode(),
+    ],
+)
+def test_a_file_as_people_save_it(tmp_path, data):
+    (tmp_path / "facts.json").write_bytes(data)
+    assert load_facts(tmp_path / "facts.json") == FACTS
+
+
+@pytest.mark.parametrize(
+    ("data", "said"),
+    [
+        (b"", "holds no facts"),
+        (b'[{"train_context": "a"},\n]', "line 2, column 1: this is not valid JSON"),
+        (b'[{"text": "a"}]', "fact 0: there is no 'train_context'.*It has: text"),
+        (b'[{"train_context": "a"}, 3]', "fact 1: expected an object"),
+        (b'{"train_context": "a", "mem_input": ["b"]}', "mem_input has 1 entries and mem_target has 0"),
+        (b'{"train_context": "a", "paraphrases": "b"}', "paraphrases: expected a list"),
+        (
+            b'{"train_context": "a", "gen_input": ["b"], "gen_target": [1998]}',
+            r"gen_target\[0\]: expected text",
+        ),
+        (b'{"train_context": " "}', "the text is empty"),
+        (b'{"train_context": "a", "train_context": "b"}', "'train_context' twice"),
+        (b'{"train_context": "\\ud800"}', "surrogate"),
+        (b'{"train_context": "caf\xe9"}', "not UTF-8"),
+        (b"[" * 200_000, "nests too deeply"),
+        (b"PAR1 and no more", "damaged Parquet"),
+        (b"\x1f\x8b\x08", "is compressed"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_broken_file_is_named_with_the_place_and_cause(tmp_path, data, said):
+    (tmp_path / "bad.json").write_bytes(data)
+    with pytest.raises(InputError, match=f"bad.json.*{said}"):
+        load_facts(tmp_path / "bad.json")
+
+
+@pytest.mark.parametrize("suffix", [".json", ".parquet"])
+def test_the_size_limit(tmp_path, monkeypatch, suffix):
+    save_facts(FACTS, tmp_path / f"facts{suffix}")
+    monkeypatch.setattr(dataset, "MAX_BYTES", 50)
+    with pytest.raises(InputError, match="limit"):
+        load_facts(tmp_path / f"facts{suffix}")
+
+
+def test_a_misspelt_column_is_pointed_out(cli, tmp_path):
+    (tmp_path / "facts.json").write_text(json.dumps([ROWS[0], {"train_context": "a", "paraphrase": ["b"]}]))
+    assert "did you mean 'paraphrases'?" in cli("facts", "check", tmp_path / "facts.json").err
+
+
+def test_dataset_folders_and_hub_ids(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    save_facts(FACTS, tmp_path / "repo/data/train-00000-of-00001.parquet")
+    save_facts(FACTS[1:], tmp_path / "repo/data/test-00000-of-00001.parquet")
+    assert load_facts(tmp_path / "repo") == FACTS
+    assert load_facts(tmp_path / "repo", "test") == FACTS[1:]
+    load = datasets.load_dataset
+    load(str(tmp_path / "repo")).save_to_disk(tmp_path / "saved")
+    assert load_facts(tmp_path / "saved") == FACTS
+    for folder in ("repo", "saved"):
+        with pytest.raises(InputError, match="split 'dev'"):
+            load_facts(tmp_path / folder, "dev")
+
+    hub = {"lab/facts": str(tmp_path / "repo")}
+    monkeypatch.setattr(datasets, "load_dataset", lambda name, **options: load(hub[name], **options))
+    assert load_facts("lab/facts") == FACTS
+    with pytest.raises(InputError, match="no such file"):
+        load_facts("data/fcats.json")  # a file name is never looked up on the hub
+
+
+def test_the_published_files(outside_data):
+    folder = outside_data / "fictional-knowledge"
+    facts = load_facts(folder / "fictional_knowledge_paraphrased.json")
+    raw = json.loads((folder / "fictional_knowledge_paraphrased.json").read_bytes())
+    assert [fact.passage for fact in facts] == [row["train_context"] for row in raw]
+    assert [len(fact.paraphrases) for fact in facts] == [9] * 40 + [0] * 90
+    assert len(list_probes(facts)) == 1950
+    assert facts[7].composition[3] == (raw[7]["hard_gen_input"][3], raw[7]["hard_gen_target"][3])
+    full = load_facts(folder / "fictional_knowledge_paraphrased_all.json")
+    assert [replace(fact, paraphrases=()) for fact in full[40:]] == facts[40:]
