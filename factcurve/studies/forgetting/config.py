@@ -25,8 +25,12 @@ class Rows(TextSource):
 
 class Grid(Settings):
     tokens: Annotated[list[PositiveInt], BeforeValidator(_as_list), Field(min_length=1)]
-    p: Annotated[list[Annotated[float, Field(ge=0, le=0.99)]], BeforeValidator(_as_list)] = [0.0]
-    anchor: Annotated[list[PositiveFloat], BeforeValidator(_as_list)] = []  # each is run at p = 0
+    p: Annotated[list[Annotated[float, Field(ge=0, le=0.99)]], BeforeValidator(_as_list)] = Field(
+        default=[0.0]
+    )
+    anchor: Annotated[list[PositiveFloat], BeforeValidator(_as_list)] = Field(
+        default=[]
+    )  # each is run at p = 0
 
 
 class HeldOut(Settings):

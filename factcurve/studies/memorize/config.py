@@ -93,7 +93,9 @@ class MemorizeConfig(Settings):
     model: ModelConfig
     train: Optimizer
     stages: Annotated[list[StageConfig], Field(min_length=2, max_length=100)]
-    methods: Annotated[list[Method], Field(min_length=1, max_length=100)] = [Method(name="none")]
+    methods: Annotated[list[Method], Field(min_length=1, max_length=100)] = Field(
+        default=[Method(name="none")]
+    )
     stop: Stop = Stop()
     mixing: Mixing = Mixing()
     probe: Curve = Curve()

@@ -1,0 +1,189 @@
+"""The three laws, and the fit of one to a set of runs. No torch.
+
+A law works on θ: amplitudes as logarithms at the grid's centre, where they are least tied to the exponents.
+"""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+
+import numpy as np
+from scipy.optimize import minimize
+
+_EXPONENT, _LOG_AMPLITUDE = (-5.0, 5.0), (-40.0, 20.0)
+
+
+@dataclass(frozen=True)
+class Points:
+    """Runs, or places to predict at."""
+
+    params: np.ndarray
+    tokens: np.ndarray
+    p: np.ndarray
+    base_loss: np.ndarray
+    loss: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.params)
+
+    def __getitem__(self, rows: np.ndarray) -> "Points":
+        return Points(*(getattr(self, column.name)[rows] for column in fields(self)))
+
+
+def places(params: object, tokens: object, p: object = 0.0, base_loss: object = 0.0) -> Points:
+    columns = (np.atleast_1d(np.asarray(column, float)) for column in (params, tokens, p, base_loss, np.nan))
+    return Points(*np.broadcast_arrays(*columns))
+
+
+class Law(ABC):
+    name: str
+    formula: str
+    coefficients: tuple[str, ...]
+    bounds: tuple[tuple[float, float], ...]
+    typical: tuple[float, ...]  # a θ at which nothing cancels by accident
+
+    def __init__(self, runs: Points) -> None:
+        self._centre = float(np.log(runs.params).mean()), float(np.log(runs.tokens).mean())
+
+    @abstractmethod
+    def evaluate(self, theta: np.ndarray, at: Points) -> tuple[np.ndarray, np.ndarray]:
+        """Return the predicted losses, and their derivatives by θ as (coefficients, points)."""
+
+    @abstractmethod
+    def starts(self, runs: Points) -> Iterable[tuple[float, ...]]: ...
+
+    @abstractmethod
+    def uncentring(self) -> np.ndarray:
+        """Return the matrix that moves θ's amplitudes to N = D = 1, where the formula has them."""
+
+    def predict(self, theta: np.ndarray, at: Points) -> np.ndarray:
+        return self.evaluate(theta, at)[0]
+
+    def values(self, theta: np.ndarray) -> np.ndarray:
+        """Return the formula's coefficients."""
+        moved = self.uncentring() @ theta
+        return np.where([bound == _LOG_AMPLITUDE for bound in self.bounds], np.exp(moved), moved)
+
+    def _logs(self, at: Points) -> tuple[np.ndarray, np.ndarray]:
+        return np.log(at.params) - self._centre[0], np.log(at.tokens) - self._centre[1]
+
+
+class Finetuning(Law):
+    name, formula = "finetuning", "L = A / (N^alpha · D^beta) + E"
+    coefficients = ("A", "alpha", "beta", "E")
+    bounds = (_LOG_AMPLITUDE, _EXPONENT, _EXPONENT, (0, np.inf))
+    typical = (0, 0.31, 0.43, 1)
+
+    def evaluate(self, theta: np.ndarray, at: Points) -> tuple[np.ndarray, np.ndarray]:
+        n, d = self._logs(at)
+        term = np.exp(theta[0] - theta[1] * n - theta[2] * d)
+        return term + theta[3], np.array([term, -n * term, -d * term, np.ones_like(term)])
+
+    def starts(self, runs: Points) -> Iterable[tuple[float, ...]]:
+        for share, alpha, beta in itertools.product((0.1, 0.5, 0.9), (0.05, 0.3, 1), (0.05, 0.3, 1)):
+            floor = share * runs.loss.min()
+            yield np.log(runs.loss.mean() - floor), alpha, beta, floor
+
+    def uncentring(self) -> np.ndarray:
+        return np.vstack([[1, *self._centre, 0], np.eye(4)[1:]])
+
+
+class Additive(Law):
+    name, formula = "additive", "L = E + A / N^alpha + B / D^beta"
+    coefficients = ("A", "alpha", "B", "beta", "E")
+    bounds = (_LOG_AMPLITUDE, _EXPONENT, _LOG_AMPLITUDE, _EXPONENT, (0, np.inf))
+    typical = (0, 0.31, 0, 0.43, 1)
+
+    def evaluate(self, theta: np.ndarray, at: Points) -> tuple[np.ndarray, np.ndarray]:
+        n, d = self._logs(at)
+        size, data = np.exp(theta[0] - theta[1] * n), np.exp(theta[2] - theta[3] * d)
+        return size + data + theta[4], np.array([size, -n * size, data, -d * data, np.ones_like(n)])
+
+    def starts(self, runs: Points) -> Iterable[tuple[float, ...]]:
+        for share, alpha, beta in itertools.product((0.1, 0.5, 0.9), (0.1, 0.4, 1), (0.1, 0.4, 1)):
+            floor = share * runs.loss.min()
+            half = np.log((runs.loss.mean() - floor) / 2)
+            yield half, alpha, half, beta, floor
+
+    def uncentring(self) -> np.ndarray:
+        matrix = np.eye(5)
+        matrix[0, 1], matrix[2, 3] = self._centre
+        return matrix
+
+
+class Forgetting(Law):
+    """θ holds log(1 + B), so that B = 0, where mixing does nothing, is within reach."""
+
+    name, formula = "forgetting", "L = L0 + A · D^beta / ((1 + B·p) · N)^alpha"
+    coefficients = ("A", "alpha", "beta", "B")
+    bounds = (_LOG_AMPLITUDE, _EXPONENT, _EXPONENT, (0, 25))
+    typical = (0, 0.31, 0.43, 3)
+
+    def evaluate(self, theta: np.ndarray, at: Points) -> tuple[np.ndarray, np.ndarray]:
+        n, d = self._logs(at)
+        boost = np.expm1(theta[3]) * at.p
+        size = n + np.log1p(boost)
+        rise = np.exp(theta[0] - theta[1] * size + theta[2] * d)
+        by_b = -theta[1] * at.p * np.exp(theta[3]) / (1 + boost)
+        return at.base_loss + rise, rise * np.array([np.ones_like(n), -size, d, by_b])
+
+    def starts(self, runs: Points) -> Iterable[tuple[float, ...]]:
+        rise = np.log(max(np.abs(runs.loss - runs.base_loss).mean(), 1e-9))
+        return itertools.product([rise], (0.05, 0.3, 1), (0, 0.3, 1), (1, 4, 8))
+
+    def uncentring(self) -> np.ndarray:
+        return np.vstack([[1, self._centre[0], -self._centre[1], 0], np.eye(4)[1:]])
+
+    def values(self, theta: np.ndarray) -> np.ndarray:
+        return np.append(super().values(theta)[:3], np.expm1(theta[3]))
+
+    def smallest_p(self, theta: np.ndarray, params: float, tokens: float, budget: float) -> float:
+        """Return the least p at which the rise is within `budget` nats; infinity if no p up to 1 is enough."""
+        unmixed, fully_mixed = self.predict(theta, places(params, tokens, [0, 1]))
+        if unmixed <= budget:
+            return 0.0
+        if fully_mixed > budget:
+            return np.inf
+        return float(np.expm1(np.log(unmixed / budget) / theta[1]) / np.expm1(theta[3]))
+
+
+LAWS: dict[str, type[Law]] = {"forgetting": Forgetting, "finetuning": Finetuning, "additive": Additive}
+
+
+def best_fit(law: Law, runs: Points, delta: float, starts: Iterable = ()) -> tuple[np.ndarray, float]:
+    """Return θ and the summed Huber loss of its log residuals: the best of L-BFGS from each start."""
+    observed = np.log(runs.loss)
+
+    def objective(theta: np.ndarray) -> tuple[float, np.ndarray]:
+        predicted, slopes = law.evaluate(theta, runs)
+        residual = np.log(predicted) - observed
+        pull = np.clip(residual, -delta, delta)
+        return pull @ (residual - pull / 2) / scale, slopes @ (pull / predicted) / scale
+
+    # L-BFGS stops on absolute changes, and unscaled the whole objective is so small that it would stop early.
+    scale = min(delta, 1e-3) ** 2
+    options = {"ftol": 1e-12, "gtol": 1e-9, "maxiter": 1000, "maxls": 50}
+    fits = [
+        minimize(objective, start, jac=True, method="L-BFGS-B", bounds=law.bounds, options=options)
+        for start in list(starts) or law.starts(runs)
+    ]
+    best = min(fits, key=lambda fit: fit.fun if np.isfinite(fit.fun) else np.inf)
+    return best.x, float(best.fun * scale)
+
+
+def blind_directions(law: Law, runs: Points) -> np.ndarray:
+    """Return the directions of θ, as rows, that change no prediction for these runs whatever their losses."""
+    slopes = _unit_slopes(law, runs)
+    _, sizes, directions = np.linalg.svd(np.vstack([slopes, np.zeros((len(law.typical),) * 2)]), False)
+    return directions[sizes < 1e-7 * sizes[0]]
+
+
+def can_predict(law: Law, runs: Points, at: Points) -> bool:
+    """Whether these runs fix the law's value at every one of these places."""
+    return bool((np.abs(_unit_slopes(law, at) @ blind_directions(law, runs).T) < 1e-5).all())
+
+
+def _unit_slopes(law: Law, at: Points) -> np.ndarray:
+    slopes = law.evaluate(np.array(law.typical), at)[1].T
+    return slopes / np.linalg.norm(slopes, axis=1, keepdims=True)

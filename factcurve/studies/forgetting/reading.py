@@ -1,0 +1,195 @@
+"""Reading a table of runs, with numbers as spreadsheets write them."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from factcurve.studies.forgetting.laws import Points
+from factcurve.studies.tables import Table, fold, read_table
+from fictional_knowledge.errors import InputError
+
+MAX_BYTES, MAX_RUNS = 2**24, 20_000
+_NAMES = {
+    "params": ("params", "parameters"),
+    "tokens": ("tokens",),
+    "loss": ("loss",),
+    "p": ("p",),
+    "base_loss": ("base_loss",),
+}
+_MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-", "–", "—", "inf"}
+_UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
+Rows = list[tuple[str, dict[str, Any]]]
+
+
+@dataclass(frozen=True)
+class RunTable:
+    runs: Points
+    columns: dict[str, str]  # the file's column for each quantity
+    warnings: list[str]
+
+
+def read_runs(path: Path, law: str, named: Mapping[str, str | None], where: Sequence[str] = ()) -> RunTable:
+    """`named` maps quantities to the file's columns; `where` holds filters such as `train_set=rpj`."""
+    names = {
+        key: usual for key, usual in _NAMES.items() if law == "forgetting" or key not in ("p", "base_loss")
+    }
+    if law != "forgetting":  # our own runs.csv has both, and there `loss` is the pretraining loss
+        names["loss"] = ("finetuning_loss", "loss")
+    names |= {key: (name,) for key, name in named.items() if name and key in names}
+    table = read_table(path, [name for usual in names.values() for name in usual], MAX_BYTES)
+    warnings: list[str] = []
+    if not named.get("loss") and not table.find(*names["loss"]):
+        base = table.find(*names.get("base_loss", _NAMES["base_loss"]))
+        losses = [column for column in table.columns if "loss" in fold(column) and column != base]
+        names["loss"] = tuple(losses) if len(losses) == 1 else names["loss"]
+    columns = {key: table.column(usual, f"--{key.replace('_', '-')}") for key, usual in names.items()}
+    if len(set(columns.values())) < len(columns):
+        raise InputError(f"{path}: one column is named for two quantities: {columns}")
+    decimal = _decimal_mark(
+        table.rows, [columns[key] for key in ("loss", "base_loss", "p") if key in columns]
+    )
+    rows = _choose_rows(table, where, decimal, warnings)
+    if failed := [place for place, row in rows if _text(row.get(columns["loss"])).lower() in _MISSING]:
+        warnings.append(f"Left out {len(failed)} rows with no '{columns['loss']}'. The first is {failed[0]}.")
+        rows = [
+            (place, row) for place, row in rows if _text(row.get(columns["loss"])).lower() not in _MISSING
+        ]
+    if not 2 <= len(rows) <= MAX_RUNS:
+        raise InputError(f"{path} has {len(rows):,} runs to fit, but needs between 2 and {MAX_RUNS:,}")
+    values = dict.fromkeys(_NAMES, np.zeros(len(rows)))
+    for key, column in columns.items():
+        values[key] = np.array(
+            [_quantity(key, row.get(column), decimal, f"{place}, '{column}'") for place, row in rows]
+        )
+    runs = Points(**values)
+    return RunTable(runs, columns, warnings + _cautions(table, rows, runs, set(columns.values())))
+
+
+def parse_number(text: str, decimal: str = ".") -> float | None:
+    """Read 1234.5, 1,234.5, 1.2E+03, 14M or 5%; with `decimal` a comma, the two marks change places."""
+    match = re.fullmatch(
+        r"'?([-+]?)([\d.,'’_\s]*\d[.,]?)(e[-+]?\d{1,3})?\s*([kmbgt%]?)", text.lower().replace("−", "-")
+    )
+    if not match:
+        return None
+    sign, digits, exponent, unit = match.groups("")
+    whole, _, fraction = digits.partition(decimal)
+    grouped = re.fullmatch(r"[1-9]\d{0,2}(\D\d{2,3})*\D\d{3}", whole)  # India groups by twos
+    if not (grouped or re.fullmatch(r"\d*", whole)) or not re.fullmatch(r"\d*", fraction):
+        return None
+    value = float(f"{sign}{re.sub(r'[^0-9]', '', whole) or 0}.{fraction}{exponent}")
+    return value / 100 if unit == "%" else value * _UNITS[unit]
+
+
+def parse_budget(budget: str, at: Sequence[str]) -> tuple[float, bool, list[tuple[float, float]]]:
+    """Return the budget, whether it is a share of the base loss, and each (N, D) at which it applies."""
+    amount = parse_number(budget.strip())
+    if not amount or not 0 < amount < math.inf:
+        raise InputError(
+            f"--budget {budget}: give nats above 0, as in 0.05, or a share of the base loss, as in 2%"
+        )
+    sizes = []
+    for place in at:
+        params, tokens = (parse_number(part.strip()) or 0 for part in place.partition(":")[::2])
+        if not (1e-12 <= params <= 1e18 and 1e-12 <= tokens <= 1e18):
+            raise InputError(
+                f"--at {place}: write the parameters and the tokens as N:D, for example 1.4B:30M"
+            )
+        sizes.append((params, tokens))
+    return amount, "%" in budget, sizes
+
+
+def _text(value: Any) -> str:
+    return "" if value is None else str(value).strip()
+
+
+def _decimal_mark(rows: Rows, columns: list[str]) -> str:
+    """Losses and fractions are never in the thousands, so a mark in them is the file's decimal mark."""
+    first: dict[str, str] = {}
+    for place, row in rows:
+        for column in columns:
+            value = row.get(column)
+            if isinstance(value, str) and (
+                match := re.fullmatch(r"'?[-+]?\d*([.,])\d+(?i:e[-+]?\d+)?\s*%?", value)
+            ):
+                first.setdefault(match[1], f"{place} has {value}")
+    if len(first) == 2:
+        raise InputError(f"{first['.']}, but {first[',']}. Use one decimal mark throughout.")
+    return next(iter(first), ".")
+
+
+def _quantity(key: str, cell: Any, decimal: str, place: str) -> float:
+    text = _text(cell)
+    value = parse_number(text, decimal if isinstance(cell, str) else ".")
+    if (
+        value is None
+        or (text[-1] == "%" and key != "p")
+        or (text[-1].isalpha() and key not in ("params", "tokens"))
+    ):
+        raise InputError(f"{place}: {text!r:.40} is not a number with '{decimal}' as its decimal mark")
+    if key == "p" and not 0 <= value <= 1:
+        raise InputError(
+            f"{place}: p is {text}, but must lie between 0 and 1. Write one percent as 0.01 or 1%."
+        )
+    if key != "p" and not 1e-12 <= value <= 1e18:
+        raise InputError(f"{place}: {text:.40} must be above 0 (between 1e-12 and 1e18)")
+    return value
+
+
+def _choose_rows(table: Table, where: Sequence[str], decimal: str, warnings: list[str]) -> Rows:
+    wanted: dict[str, list[str]] = {}  # one column's values are alternatives
+    for condition in where:
+        name, equals, value = condition.partition("=")
+        if not equals or not name.strip():
+            raise InputError(f"--where {condition}: write it as COLUMN=VALUE, for example train_set=rpj")
+        wanted.setdefault(table.column([name.strip()], "--where"), []).append(value.strip())
+
+    def same(cell: Any, value: str) -> bool:
+        number = parse_number(_text(cell), decimal if isinstance(cell, str) else ".")
+        other = parse_number(value)
+        if number is not None and other is not None:
+            return math.isclose(number, other, rel_tol=1e-12)
+        return _text(cell).casefold() == value.casefold()
+
+    rows = table.rows
+    for column, values in wanted.items():
+        for value in values:
+            if not any(same(row.get(column), value) for _, row in rows):
+                held = ", ".join(list(dict.fromkeys(_text(row.get(column)) for _, row in rows))[:12])
+                raise InputError(f"{table.path}: no run has '{column}' = {value}. There are: {held}")
+        rows = [(place, row) for place, row in rows if any(same(row.get(column), value) for value in values)]
+    if (anchor := table.find("anchor")) and anchor not in wanted:
+        plain = [(place, row) for place, row in rows if not _text(row.get(anchor)) or same(row[anchor], "0")]
+        if 0 < len(plain) < len(rows):
+            warnings.append(
+                f"Left out {len(rows) - len(plain)} runs of anchored AdamW, which the law does not describe. "
+                f"Fit them apart with --where {anchor}=VALUE."
+            )
+            rows = plain
+    return rows
+
+
+def _cautions(table: Table, rows: Rows, runs: Points, used: set[str]) -> list[str]:
+    cautions = []
+    minimum = table.find("minimum")
+    if minimum and (early := sum(row.get(minimum) in ("not reached", "at start") for _, row in rows)):
+        cautions.append(
+            f"{early} runs did not find the bottom of their U-curve. Leave them out with --where minimum=found."
+        )
+    cells = list(zip(runs.params.tolist(), runs.tokens.tolist(), runs.p.tolist(), strict=True))
+    for column in table.columns:
+        labels = [_text(row.get(column)) for _, row in rows]
+        kinds = list(dict.fromkeys(labels))
+        splits_cells = len(set(zip(cells, labels, strict=True))) > len(set(cells))
+        is_label = all(parse_number(kind) is None and parse_number(kind, ",") is None for kind in kinds)
+        if column not in (*used, minimum) and splits_cells and is_label and len(kinds) <= len(rows) / 2:
+            cautions.append(
+                f"One law is fitted across {len(kinds)} values of '{column}'. "
+                f"To fit one, add --where {column}={kinds[0]:.40}"
+            )
+    return cautions

@@ -1,0 +1,148 @@
+"""The grid's CSV file, table, figures and page."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from analysis.export import csv_text
+from analysis.wording import amount
+from factcurve.studies.forgetting.config import ForgettingConfig
+from factcurve.studies.forgetting.fitting import fit_law, fit_object
+from factcurve.studies.forgetting.law_report import law_plot, law_tables
+from factcurve.studies.forgetting.reading import read_runs
+from factcurve.studies.forgetting.run import Run
+from factcurve.studies.page import PALETTE, WIDTH, Plot, Table, label, write_page
+from fictional_knowledge.files import write_text
+
+FORMAT_VERSION = 1
+RUNS = "runs.csv"
+Row = dict[str, Any]
+
+
+def write_runs(out: Path, runs: Sequence[Run]) -> None:
+    write_text(out / RUNS, csv_text([run.row for run in runs]))
+
+
+def summarise(runs: Sequence[Run]) -> Row:
+    """Return what `study forgetting --json` prints."""
+    rows, warnings = [run.row for run in runs], []
+    if count := sum(row["minimum"] == "not reached" for row in rows):
+        warnings.append(
+            f"{count} runs reached `search.max_epochs` before their U-curve had clearly turned. Raise it."
+        )
+    if count := sum(row["minimum"] == "at start" for row in rows):
+        warnings.append(
+            f"{count} runs never improved on the untrained model. Lower `train.lr`, or check more often."
+        )
+    if count := sum(row["p"] > 0 and row["step"] > 0 and row["pretraining_rows"] == 0 for row in rows):
+        warnings.append(f"{count} runs with p > 0 reached their minimum before they drew a pretraining row.")
+    return {"format_version": FORMAT_VERSION, "runs": rows, "warnings": warnings}
+
+
+def _method(row: Row) -> str:
+    return f"anchor {row['anchor']:g}" if row["anchor"] else f"p = {100 * row['p']:g}%"
+
+
+def _baselines(rows: Sequence[Row]) -> dict[tuple[str, int], float]:
+    """Return the forgetting with neither mixing nor anchor, by model and tokens, where there is some."""
+    plain = [row for row in rows if not row["p"] and not row["anchor"] and row["forgetting"] > 0]
+    return {(row["model"], row["tokens"]): row["forgetting"] for row in plain}
+
+
+def runs_table(rows: Sequence[Row]) -> Table:
+    plain = _baselines(rows)
+
+    def cells(row: Row) -> list[str]:
+        base = plain.get((row["model"], row["tokens"])) if row["p"] or row["anchor"] else None
+        return [
+            row["model"], f"{row['tokens']:,}", _method(row), f"{row['epochs']:.2f}", str(row["pretraining_rows"]),
+            f"{row['finetuning_loss']:.3f}", f"{row['forgetting']:.3f} ± {row['forgetting_se']:.3f}",
+            f"{1 - row['forgetting'] / base:.0%}" if base else "-", row["minimum"],
+        ]  # fmt: skip
+
+    return Table(
+        "Each run at the bottom of its U-curve",
+        [
+            "model",
+            "tokens",
+            "method",
+            "epochs",
+            "mixed rows",
+            "domain loss",
+            "forgetting",
+            "prevented",
+            "minimum",
+        ],
+        [cells(row) for row in rows],
+        "Forgetting is the rise in pretraining loss, in nats a token, with its standard error over held-out rows. "
+        "`prevented` compares it with that at p = 0.",
+    )
+
+
+def write_report(config: ForgettingConfig, runs: Sequence[Run], summary: Row) -> Path:
+    rows, warnings = summary["runs"], list(summary["warnings"])
+    sections = {"Runs": [runs_table(rows)]}
+    caption = "The domain's validation loss in each run. A dot marks the minimum, where the run is measured."
+    plots = [Plot("u-curves", caption, partial(_draw_curves, runs))]
+    for law in ("forgetting", "finetuning") if sum(not row["anchor"] for row in rows) > 1 else ():
+        fit = fit_law(law, read_runs(config.out / RUNS, law, {}, ["anchor=0"]).runs, seed=config.seed)
+        sections[f"The {law} law"] = law_tables(fit_object(fit))
+        plots.append(law_plot(fit, f"{law}-law"))
+        warnings += [f"The {law} law: {warning}" for warning in fit.warnings]
+    curves = [
+        {key: run.row[key] for key in ("model", "tokens", "p", "anchor")}
+        | {"step": step, "finetuning_loss": loss}
+        for run in runs
+        for step, loss in run.curve
+    ]
+    return write_page(
+        config.out / "report",
+        "Forgetting in finetuning",
+        str(config.out),
+        findings=_findings(rows),
+        sections=sections,
+        plots=plots,
+        csv={"curves": curves},
+        warnings=warnings,
+        settings=config.model_dump(mode="json"),
+    )
+
+
+def _findings(rows: Sequence[Row]) -> list[str]:
+    plain, rises = _baselines(rows), [row["forgetting"] for row in rows]
+    found = [f"The pretraining loss rises by {min(rises):.3f} to {max(rises):.3f} nats a token."]
+    for method in dict.fromkeys(_method(row) for row in rows if row["p"] or row["anchor"]):
+        own = [row for row in rows if _method(row) == method and (row["model"], row["tokens"]) in plain]
+        if shares := [1 - row["forgetting"] / plain[row["model"], row["tokens"]] for row in own]:
+            found.append(
+                f"{method} prevents {min(shares):.0%} to {max(shares):.0%} of the forgetting at p = 0."
+            )
+    return found
+
+
+def _draw_curves(runs: Sequence[Run]) -> Figure:
+    models, tokens = (list(dict.fromkeys(run.row[key] for run in runs)) for key in ("model", "tokens"))
+    methods = list(dict.fromkeys(_method(run.row) for run in runs))
+    styles: dict[str, Any] = {
+        method: {"color": PALETTE[n % len(PALETTE)], "linestyle": ("-", "--", ":", "-.")[n % 4]}
+        for n, method in enumerate(methods)
+    }
+    figure = Figure((max(WIDTH, 1.5 * len(tokens)), 0.6 + 1.8 * len(models)), layout="constrained")
+    panels = figure.subplots(len(models), len(tokens), squeeze=False)
+    for run in runs:
+        row, style = run.row, styles[_method(run.row)]
+        panel = panels[models.index(row["model"]), tokens.index(row["tokens"])]
+        panel.plot(*zip(*run.curve[1:], strict=True), **style)  # the start would dwarf the turn
+        panel.plot(row["step"], row["finetuning_loss"], "o", color=style["color"])
+        name = label(row["model"].replace("\\", "/").rpartition("/")[2], 18)
+        panel.set(title=f"{name}, {amount(row['tokens'])} tokens", xlabel="step")
+    for panel in panels[:, 0]:
+        panel.set_ylabel("validation loss")
+    figure.legend(
+        [Line2D([], [], **style) for style in styles.values()], methods, loc="outside upper center", ncols=6
+    )
+    return figure

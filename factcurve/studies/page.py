@@ -1,0 +1,63 @@
+"""A study's report: one self-contained page, CSV tables and figures, in the style of a run's report."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from matplotlib.figure import Figure
+
+from analysis import figures, report
+from analysis.figures import GREY, PALETTE, WIDTH
+from analysis.wording import Table
+
+__all__ = ["GREY", "PALETTE", "WIDTH", "Plot", "Table", "check_folder", "label", "write_page"]
+PAGE = "report.html"
+
+
+class Plot(NamedTuple):
+    name: str  # of its .png and .pdf files
+    caption: str
+    draw: Callable[[], Figure]  # called under the report's style
+
+
+def label(text: str, width: int = 26) -> str:
+    """Fit a user's text for an axis or a legend."""
+    return figures._short(text, width)
+
+
+def check_folder(folder: Path, tables: Sequence[str], plots: Sequence[str]) -> None:
+    """Refuse a folder in which these names would replace files that are not an earlier report's."""
+    report.check_folder(folder, report.Layout(PAGE, tuple(tables), tuple(plots)))
+
+
+def write_page(
+    folder: Path,
+    title: str,
+    source: str,
+    *,
+    findings: Sequence[str],
+    sections: Mapping[str, Sequence[Table]],
+    plots: Sequence[Plot] = (),
+    csv: Mapping[str, list[dict[str, Any]]] | None = None,
+    warnings: Sequence[str] = (),
+    settings: Mapping[str, Any] | None = None,
+) -> Path:
+    """Write or refresh `report.html` in `folder`, and return its path. `csv` is by name, without the suffix."""
+    layout = report.Layout(PAGE, tuple(csv or ()), tuple(plot.name for plot in plots))
+    report.check_folder(folder, layout)
+    with figures._style():
+        drawn = [figures._render(plot.name, plot.caption, plot.draw()) for plot in plots]
+    return report._write(
+        folder,
+        layout,
+        {f"{name}.csv": rows for name, rows in (csv or {}).items()},
+        drawn,
+        title=title,
+        source=source,
+        findings=findings,
+        sections=sections,
+        warnings=warnings,
+        settings=report._flat(dict(settings or {})),
+        config=None,
+        facts=None,
+    )
