@@ -31,8 +31,8 @@ def _learning(result: Analysis, lead: Group, side: str) -> list[str]:
             f"{clear} of {len(result.groups)} groups of probes gained more than facts that were never shown."
             + (f" These cannot be told from them: {', '.join(unclear)}." if unclear else "")
         )
-    if lead.raw.effectivity.known:
-        sentence = f"One encounter helped {_name(lead)} most: by {_range(lead.get(side + 'effectivity'))} {unit(result)}"
+    if (gain := lead.get(f"{side}effectivity")).known:
+        sentence = f"One encounter helped {_name(lead)} most: by {_range(gain)} {unit(result)}"
         sentences.append(
             f"{sentence}, net of drift and noise. The paper's measure gives {number(lead.raw.effectivity.value)}, "
             f"and {number(lead.get('control_effectivity').value)} on facts that were never shown."
@@ -101,7 +101,9 @@ def _threshold(found: Thresholds, lead: Group) -> list[str]:
     sentences = []
     for own in found.groups:
         if (own.arm, own.kind) == (lead.arm, lead.kind) and own.interval_steps.known and (own.times or 0) > 1:
-            start = f"For {own.times} encounters to leave a gain of {found.gain:.2f} on {_name(lead)}, the model predicts"
+            start = (
+                f"For {own.times} encounters to leave {found.gain:.2f} on {_name(lead)}, the model predicts"
+            )
             sentences.append(
                 f"{start} that they must come at most {amounts(own.interval_steps)} steps apart."
                 if own.interval_steps.value

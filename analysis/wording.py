@@ -106,7 +106,7 @@ def forgetting_table(result: Analysis, side: str) -> Table:
         f"Forgetting, {way}: the fall in retainability a decade, for t = {' or '.join(sorted(ranges))}",
         ["arm", "kind", "decay constant", "R²", "x-intercept", "in tokens", "beyond"],
         rows,
-        "x-intercepts are log10 of steps, and of tokens; 'beyond' is how many decades past the data they lie",
+        "x-intercepts in log10 steps and tokens; 'beyond' is decades past the data",
     )
 
 

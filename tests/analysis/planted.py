@@ -41,7 +41,8 @@ def planted_log(
     spread=0.0,
     seed=0,
 ):
-    """`noise` is white; `walk` moves each probe, each fact and all facts at random; `spread` is the
+    """`noise` is white; `walk` moves each probe, each fact and (alike for every seed) all facts;
+    `spread` is the
     standard deviation of the log of a fact's size, and of a probe's. Later kinds gain half as much."""
     rng = np.random.default_rng(seed)
     facts = sum(arm.facts for arm in arms) + controls
@@ -50,15 +51,17 @@ def planted_log(
     values = rng.uniform(-14, -9, shape[1:]) + drift * step[:, None, None, None]
     if noise:
         values += noise * rng.standard_normal(shape)
-    for shared in (shape, (*shape[:2], 1, 1), (shape[0], 1, 1, 1)) if walk else ():
-        values += np.cumsum(walk * rng.standard_normal(shared), axis=0)
+    if walk:
+        values += np.cumsum(walk * rng.standard_normal(shape), axis=0)
+        values += np.cumsum(walk * rng.standard_normal((*shape[:2], 1, 1)), axis=0)
+        values += np.cumsum(walk * np.random.default_rng(7).standard_normal((last + 1, 1, 1, 1)), axis=0)
     sizes = rng.lognormal(-(spread**2) / 2, spread, (facts, 1, 1)) * 0.5 ** np.arange(len(kinds))[:, None]
     sizes = sizes * rng.lognormal(-(spread**2) / 2, spread, shape[1:])
     described, injections, first = [], [], 0
     for arm in arms:
         for order, fact in enumerate(range(first, first + arm.facts)):
-            values[:, fact] += arm.curve(step - order * arm.stagger)[:, None, None] * sizes[fact]
-            injections += [Injection(start + order * arm.stagger, fact) for start in arm.steps]
+            values[:, fact] += arm.curve(step - order % 6 * arm.stagger)[:, None, None] * sizes[fact]
+            injections += [Injection(start + order % 6 * arm.stagger, fact) for start in arm.steps]
         regime = arm.regime or ("once" if len(arm.steps) == 1 else "duplicate")
         described.append(Arm(arm.name, regime, tuple(range(first, first + arm.facts))))
         first += arm.facts

@@ -1,0 +1,109 @@
+"""The speed of `factcurve analyze`, and the coverage of its intervals. Run it from the repository's root.
+
+python -m benchmarks.analyze speed [--log RELEASED.json] [--steps 2500]
+python -m benchmarks.analyze scaling [--steps 1100]
+python -m benchmarks.analyze coverage [--sizes 6/6 40/10] [--runs 400]
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from tests.analysis.planted import Planted
+from tests.analysis.simulation import coverage
+
+LOAD = (
+    "import json, sys, time; start = time.perf_counter(); rows = json.load(open(sys.argv[1])); "
+    "print(time.perf_counter() - start, flush=True); import os; os._exit(0)"
+)
+
+
+def write_log(path: Path, steps: int, facts: int) -> list[str]:
+    """Write a log like the released ones, with the paper's arms scaled to `facts`. Return its options."""
+    rng, arm = np.random.default_rng(0), facts * 4 // 13
+    repeated, once = Planted(steps=tuple(range(0, 1000, 100)), gain=0.3, peak=20), Planted(gain=0.5, peak=20)
+    start, size = rng.uniform(7, 12, (facts, 5)), rng.lognormal(0, 0.4, (facts, 5))
+    with open(path, "w") as file:
+        for step in range(steps):
+            gain = np.repeat([repeated.curve(step), once.curve(step), 0], [2 * arm, arm, facts - 3 * arm])
+            loss = np.abs(start - gain[:, None] * size + rng.normal(0, 0.04, start.shape)).astype(np.float32)
+            column = json.dumps(loss.tolist(), indent=4).replace("\n", "\n        ")
+            names = (
+                f"{kind}_{span}"
+                for kind in ("mem", "gen", "gen_hard")
+                for span in ("first", "target", "full")
+            )
+            file.write(
+                ("," if step else "[")
+                + f'{{"step": {step}'
+                + "".join(f', "{n}": {column}' for n in names)
+                + "}"
+            )
+        file.write("]")
+    schedule = path.with_suffix(".yaml")
+    schedule.write_text(
+        f"- {{regime: paraphrase, facts: 0-{arm - 1}, every: 100, times: 10}}\n"
+        f"- {{regime: duplicate, facts: {arm}-{2 * arm - 1}, every: 100, times: 10}}\n"
+        f"- {{regime: once, facts: {2 * arm}-{3 * arm - 1}}}\n"
+    )
+    return ["--schedule", str(schedule)]
+
+
+def run(*arguments: str) -> tuple[float, float, str]:
+    """Return a Python process's seconds, peak megabytes and output."""
+    start = time.perf_counter()
+    process = subprocess.Popen(
+        [sys.executable, *arguments], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    )
+    assert process.stdout
+    output = process.stdout.read().decode()
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0, f"{arguments} failed"
+    return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6, output
+
+
+def analyze(path: Path, options: list[str]) -> tuple[float, float]:
+    seconds, memory, _ = run("-m", "factcurve", "analyze", str(path), "--json", *options)
+    print(f"analyze --json, {path.stat().st_size / 1e6:,.0f} MB: {seconds:.2f} s, {memory:,.0f} MB")
+    return seconds, memory
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("what", choices=["speed", "scaling", "coverage"])
+    parser.add_argument("--log", type=Path, help="a released per-step JSON; by default one is simulated")
+    parser.add_argument("--steps", type=int)
+    parser.add_argument("--sizes", nargs="+", default=["6/6", "40/10"], help="facts an arm / control facts")
+    parser.add_argument("--runs", type=int, default=400)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "log.json"
+        if args.what == "speed":
+            if not args.log:
+                write_log(path, args.steps or 2500, 130)
+            _, memory, printed = run("-c", LOAD, str(args.log or path))
+            print(f"json.load alone: {float(printed):.2f} s, {memory:,.0f} MB")
+            print(f"ratio of times: {analyze(args.log or path, [])[0] / float(printed):.2f}")
+        elif args.what == "scaling":
+            small, large = (
+                analyze(path, write_log(path, args.steps or 1100, facts)) for facts in (130, 1300)
+            )
+            print(
+                f"ten times the probes: {large[0] / small[0]:.1f}× the time, {large[1] / small[1]:.1f}× the memory"
+            )
+        else:
+            found = [coverage(*map(int, size.split("/")), args.runs, thresholds=True) for size in args.sizes]
+            print(f"{'facts an arm / controls':40}", *(f"{size:>7}" for size in args.sizes))
+            for name in found[0]:
+                print(f"{name:40}", *(f"{shares[name]:7.1%}" for shares in found))
+
+
+if __name__ == "__main__":
+    main()

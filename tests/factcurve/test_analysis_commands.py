@@ -1,0 +1,173 @@
+import hashlib
+import json
+import subprocess
+import sys
+
+import pytest
+
+from probes.writer import LogHeader, LogWriter, injection_record
+from tests.analysis.planted import Planted, planted_log
+
+QUICK = ("--resamples", 200)
+ARMS = [Planted(f"every-{n}", steps=(0, n, 2 * n), decay=0.4) for n in (10, 40)]
+LOG = planted_log(*ARMS, last=150, noise=0.01)
+
+
+def save(folder, log=LOG, **meta):
+    meta = log.meta | {"config": {"analysis": {"window": 10}}} | meta
+    with LogWriter(folder / "log.h5") as writer:
+        record = {"steps": log.steps, "target/logprob_mean": log.logprob} | injection_record(log.injections)
+        writer.create(LogHeader(log.probes, log.arms, meta, log.passages), record)
+        writer.finish()
+    return folder
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return save(tmp_path_factory.mktemp("run"))
+
+
+def check_against_the_authors(groups, outside_data, names):
+    found = {(group["regime"], group["kind"]): group for group in groups}
+    expected = json.loads((outside_data / "released-log/expected.json").read_text())["groups"]
+    assert len(found) == len(expected) == 9
+    for wanted in expected:
+        group = found[wanted["regime"], wanted["kind"]]
+        for name in (*names, "decay_constant", "r_squared", "last_t"):
+            assert group[name] == pytest.approx(wanted[name], abs=1e-4)
+        assert group["x_intercept_log10_steps"] == pytest.approx(wanted["x_intercept_log10_steps"], abs=1e-3)
+        for t, value in wanted["retainability"].items():
+            assert group["retainability"][t] == pytest.approx(value, abs=1e-4)
+
+
+def test_the_reference_preset_gives_the_values_of_the_authors_code(cli, outside_data, tmp_path):
+    maker = outside_data.parent / "make_released_log.py"
+    if not maker.exists():
+        pytest.skip(f"{maker} is missing")
+    # Indenting the file would take most of this test's time, and changes no value.
+    unindented = "import json; json.dump = lambda rows, file, indent: file.write(json.dumps(rows)); "
+    program = f"{unindented}import runpy; runpy.run_path({str(maker)!r}, run_name='__main__')"
+    path = tmp_path / "released.json"
+    subprocess.run([sys.executable, "-c", program, path, "--steps", "1100", "--seed", "1"], check=True)
+    groups = cli("analyze", path, "--preset", "reference-code", "--json", *QUICK).json["groups"]
+    path.unlink()
+    check_against_the_authors(groups, outside_data, ["effectivity"])
+    assert all(group["distinguishable"] for group in groups)
+
+
+def test_the_authors_forgetting_measurements(cli, outside_data):
+    path = outside_data / "released-log/forgetting_measurements.json"
+    check_against_the_authors(cli("analyze", path, "--json").json["groups"], outside_data, [])
+    assert "only --fit-from" in cli("analyze", path, "--window", 5).err
+    assert "(a)" in cli("threshold", path).out
+
+
+def test_analyze_needs_no_torch_and_prints_only_json(run):
+    program = "import sys; sys.modules['torch'] = sys.modules['matplotlib'] = None; from factcurve.cli import main; main()"
+    done = subprocess.run(
+        [sys.executable, "-c", program, "analyze", run, "--json"], capture_output=True, check=True
+    )
+    result = json.loads(done.stdout)
+    group = result["groups"][1]
+    low, high = group["corrected"]["intervals"]["effectivity"]
+    assert result["settings"]["window"] == 10 and low < group["corrected"]["effectivity"] < high
+    assert group["x_intercept_log10_tokens"] == pytest.approx(group["x_intercept_log10_steps"] + 3)
+
+
+def test_the_tables_fit_a_terminal(cli, run):
+    for command in (["analyze", "--details"], ["threshold", "--interval", "5,50"]):
+        outcome = cli(*command, run, *QUICK)
+        assert outcome.code == 0 and "every-40" in outcome.out
+        assert max(map(len, outcome.out.splitlines())) <= 100
+
+
+def test_threshold_as_json(cli, run):
+    found = cli("threshold", run, "--gain", 1.2, "--interval", "20", "--times", "2,3", "--json", *QUICK).json
+    assert [(p["interval"], p["times"]) for p in found["groups"][0]["predictions"]] == [(20, 2), (20, 3)]
+    assert (
+        found["sweeps"][0]["measured_status"] == "found"
+        and 10 < found["sweeps"][0]["measured_steps"]["value"] < 40
+    )
+    assert cli("threshold", run, "--corpus-tokens", "1.5M", "--json", *QUICK).json["corpus_steps"] == 1500
+
+
+def test_compare_pools_by_label_and_writes_a_page(cli, run, tmp_path):
+    others = [
+        save(tmp_path / f"s{n}", planted_log(*ARMS, last=150, noise=0.01, seed=n), seed=n) for n in (1, 2)
+    ]
+    arguments = (f"base={run}", *(f"$new$={other}" for other in others), "--unit", "tokens")
+    found = cli("compare", *arguments, "--json", "--out", tmp_path / "out", *QUICK).json
+    assert [(run["label"], len(run["sources"])) for run in found["runs"]] == [("base", 1), ("$new$", 2)]
+    assert "$new$ pools 2 runs" in (tmp_path / "out/comparison.html").read_text(encoding="utf-8")
+
+
+def test_a_schedule_describes_a_released_log_and_stays_with_its_conversion(cli, tmp_path):
+    log = planted_log(Planted(steps=(4,), facts=5), controls=5, last=70)
+    rows = [
+        {"step": 900 + n, "mem_target": (-row).reshape(10, 5).tolist()} for n, row in enumerate(log.logprob)
+    ]
+    (tmp_path / "log.json").write_text(json.dumps(rows))
+    (tmp_path / "arms.yaml").write_text("- {regime: once, facts: 0-4, start: 4}")
+    schedule = ("--schedule", tmp_path / "arms.yaml")
+    direct = cli("analyze", tmp_path / "log.json", *schedule, "--json", *QUICK).json["groups"]
+    assert direct[0]["corrected"]["decay_constant"] == pytest.approx(0.25, abs=1e-4)
+    assert cli("convert", tmp_path / "log.json", *schedule).code == 0
+    assert cli("analyze", tmp_path / "log.h5", "--json", *QUICK).json["groups"] == direct
+
+
+def overlap_file():
+    facts = [
+        {
+            "fact": fact,
+            "overlap": 0.2 * (fact % 2),
+            "passage_sha256": hashlib.sha256(passage.encode()).hexdigest(),
+            "targets": [
+                {"kind": p.kind, "index": p.index, "target": p.target, "count": p.index // 4}
+                for p in LOG.probes
+                if p.fact == fact
+            ],
+        }
+        for fact, passage in enumerate(LOG.passages)
+    ]
+    return {"format_version": 1, "n": 8, "facts": facts}
+
+
+def test_splitting_by_overlap(cli, run, tmp_path):
+    (tmp_path / "overlap.json").write_text(json.dumps(overlap_file()))
+    splits = cli("analyze", run, "--by", tmp_path / "overlap.json", "--json", *QUICK).json["splits"]
+    sizes = [[(g["stratum"], g["facts"], g["probes"]) for g in split["groups"][:2]] for split in splits]
+    assert sizes == [[("low", 4, 20), ("high", 4, 20)], [("unseen", 8, 32), ("seen", 8, 8)]]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda data: data["facts"][3].update(passage_sha256="00"), "the passage of fact 3 differs"),
+        (lambda data: data["facts"][2]["targets"][1].update(target="x"), "fact 2 has another target"),
+        (lambda data: data["facts"].pop(), "made for other facts"),
+        (lambda data: data["facts"][0].update(overlap="low"), "'overlap' must be a number"),
+        (lambda data: data.update(format_version=2), "has format 2"),
+    ],
+)
+def test_an_overlap_file_for_other_facts_is_refused(cli, run, tmp_path, change, message):
+    change(data := overlap_file())
+    (tmp_path / "overlap.json").write_text(json.dumps(data))
+    outcome = cli("analyze", run, "--by", tmp_path / "overlap.json")
+    assert outcome.code == 2 and message in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["analyze", "--by", "inital"], "give 'initial'"),
+        (["analyze", "--span", "sentence"], "no scores for the span"),
+        (["threshold", "--gain", "0"], "above 0"),
+        (["threshold", "--interval", "1,000"], "whole numbers"),
+        (["threshold", "--times", "3", "--corpus-tokens", "1B"], "either --times or"),
+        (["threshold", "--from-arm", "every-4"], "did you mean"),
+        (["convert"], "HDF5 already"),
+    ],
+)
+def test_mistakes_get_a_message(cli, run, arguments, message):
+    outcome = cli(*arguments, run)
+    assert (outcome.code, outcome.out) == (2, "") and message in outcome.err
