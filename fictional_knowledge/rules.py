@@ -27,6 +27,8 @@ MAX_ONE_SENTENCE_SHARE = 0.8  # of a composition input's content words, in a sen
 _PRONOUN = re.compile(r"^\W*(?:his|her|its|their|this|these)\b|\b(?:he|she|it|they)\b", re.I)
 _BLANK = re.compile(r"_|\[(?:blank|mask|target|answer|name|insert[^\]]*)\]|<[a-z ]+>|(?:\.\.\.|…)\s*$", re.I)
 _PLACEHOLDER = re.compile(r"___|\[(?:blank|mask|name|date|year|insert|your)\b[^\]]*\]|lorem ipsum|```", re.I)
+# Text is kept as it is stored, so what a paste left behind would change its tokens unseen.
+_INVISIBLE = re.compile("[\\0-\\x08\\x0b-\\x1f\\x7f-\\xa0\\xad\\u200b\\u2060\\ufeff]")
 
 Flaw = tuple[str, str]  # the rule's fixed name, and the particulars
 
@@ -101,6 +103,12 @@ def new_flaws(before: Fact, after: Fact) -> list[Flaw]:
 def passage_flaws(text: str) -> Iterator[Flaw]:
     if match := _PLACEHOLDER.search(text):
         yield "placeholder", f"it holds '{match[0]}'"
+    yield from _invisible(text)
+
+
+def _invisible(text: str) -> Iterator[Flaw]:
+    if match := _INVISIBLE.search(text):
+        yield "invisible character", f"it holds U+{ord(match[0]):04X}"
 
 
 def paraphrase_flaws(fact: Fact, index: int) -> Iterator[Flaw]:
@@ -169,6 +177,7 @@ def _cloze_flaws(cloze: Cloze, passage: str) -> Iterator[Flaw]:
         yield "input ends inside a word", "a space will come between the hyphen and the target"
     if match := _BLANK.search(text) or _BLANK.search(target):
         yield "underscore or blank", f"it holds '{match[0]}'"
+    yield from _invisible(text + target)
     if not words(target):
         yield "target has no word", f"the target is '{target}'"
     if len(text.split()) < MIN_INPUT_WORDS:

@@ -62,6 +62,7 @@ def test_each_probe_rule(kind, text, target, problem):
         ("Ana Vossberg, of Kirrin, designed the dam.", "target only inside a word"),
         (" ".join(reversed(sentences(PASSAGE))), "paraphrase not distinct"),
         (CLEAN.paraphrases[0].replace(",", ""), "paraphrase not distinct"),
+        ("Ana Voss designed\xa0it.", "invisible character"),
         ("Ana Voss designed it in [insert year].", "placeholder"),
     ],
 )
