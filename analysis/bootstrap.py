@@ -94,13 +94,14 @@ def _filtered_means(counts: np.ndarray, columns: np.ndarray, values: np.ndarray,
         return values[np.clip(found, 0, len(values) - 1)]
 
     below, above = value_at(np.floor(position)), value_at(np.ceil(position))
-    low, high = _fences(*(below + (above - below) * (position % 1)), factor)
+    low, high = _fences(below + (above - below) * (position % 1), factor)
     suspects = np.flatnonzero((values < low.max()) | (values > high.min()))
     outside = weights[:, suspects] * ((values[suspects] < low[:, None]) | (values[suspects] > high[:, None]))
     return ratio(total - outside @ values[suspects], size - outside.sum(1))
 
 
-def _fences(q1: np.ndarray, q3: np.ndarray, factor: float) -> tuple[np.ndarray, np.ndarray]:
+def _fences(quartiles: np.ndarray, factor: float) -> tuple[np.ndarray, np.ndarray]:
+    q1, q3 = quartiles
     return q1 - factor * (q3 - q1), q3 + factor * (q3 - q1)
 
 
@@ -113,7 +114,7 @@ def inside_fences(values: np.ndarray, factor: float) -> np.ndarray:
     position = np.maximum(known.sum(0) - 1, 0) * np.array([[0.25], [0.75]])
     below = np.take_along_axis(ordered, np.floor(position).astype(int), 0)
     above = np.take_along_axis(ordered, np.ceil(position).astype(int), 0)
-    low, high = _fences(*(below + (above - below) * (position % 1)), factor)
+    low, high = _fences(below + (above - below) * (position % 1), factor)
     return (values >= low) & (values <= high)
 
 

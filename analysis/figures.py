@@ -83,7 +83,9 @@ def _panels(titles: Sequence[str], x: str, y: str, share_y: bool = True) -> tupl
 
 
 def _legend(figure: Figure, kinds: Sequence[str], **others: dict[str, Any]) -> None:
-    styles = {kind: {"color": COLOURS[kind], "marker": MARKERS[kind]} for kind in KINDS if kind in kinds}
+    styles: dict[str, Any] = {
+        kind: {"color": COLOURS[kind], "marker": MARKERS[kind]} for kind in KINDS if kind in kinds
+    }
     styles |= {name: {"color": GREY} | style for name, style in others.items()}
     handles = [Line2D([], [], **style) for style in styles.values()]
     figure.legend(handles, list(styles), loc="outside upper center", ncols=min(len(styles), 6))
@@ -98,7 +100,7 @@ def _log_x(panel: Axes) -> None:
 def _points(panel: Axes, x: Any, found: Sequence[Estimate], **style: Any) -> None:
     value, low, high = np.array([(item.value, item.low, item.high) for item in found]).T
     errors = np.nan_to_num([value - low, high - value], posinf=0)
-    panel.errorbar(x, value, errors, elinewidth=0.8, **{"linestyle": "none"} | style)
+    panel.errorbar(x, value, errors, elinewidth=0.8, linestyle=style.pop("linestyle", "none"), **style)
 
 
 def _band(panel: Axes, x: Any, found: Sequence[Estimate], colour: str) -> None:
@@ -147,7 +149,7 @@ def gain_figure(result: Analysis) -> Figure | None:
         for kind in study.kinds:
             _draw_gain(panel, study, timing, kind)
         first = timing.at[timing.at[:, 0].argmin()]
-        marks = {"transform": panel.get_xaxis_transform(), "color": GREY, "linewidth": 0.5, "alpha": 0.5}
+        marks: Any = {"transform": panel.get_xaxis_transform(), "color": GREY, "linewidth": 0.5, "alpha": 0.5}
         panel.vlines(first[first != NEVER], 0, 1, zorder=0, **marks)
     controls = {"controls": {"linestyle": ":"}} if any(group.control for group in result.groups) else {}
     _legend(figure, study.kinds, **controls, injection={"linestyle": "none", "marker": "|", "markersize": 8})
@@ -310,7 +312,7 @@ def comparison_figure(found: Comparison, time_unit: str) -> list[Drawn]:
         height = len(sides) * (0.7 + len(rows) * max(0.2, 0.08 * len(labels))) + 0.4
         figure = Figure((WIDTH, height), layout="constrained")
         axes = figure.subplots(len(sides), 3, sharey=True, squeeze=False)
-        styles = [
+        styles: list[Any] = [
             {"color": PALETTE[n % 7], "marker": "os^Dv"[n % 5], "linestyle": "none"}
             for n in range(len(labels))
         ]

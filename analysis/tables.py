@@ -23,7 +23,8 @@ def amounts(found: Estimate, zero: str = "0", infinite: str = "inf") -> str:
 
 
 def _unlogged(found: Estimate) -> Estimate:
-    return Estimate(*(math.inf if x > 300 else 10**x for x in (found.value, found.low, found.high)))
+    value, low, high = (math.inf if x > 300 else 10**x for x in (found.value, found.low, found.high))
+    return Estimate(value, low, high)
 
 
 def sweep_amounts(sweep: Sweep, found: Estimate, per_step: int = 1) -> str:

@@ -2,7 +2,7 @@
 
 python -m benchmarks.analyze speed [--log RELEASED.json] [--steps 2500]
 python -m benchmarks.analyze scaling [--steps 1100]
-python -m benchmarks.analyze coverage [--sizes 6/6 40/10] [--runs 400]
+python -m benchmarks.analyze coverage [--sizes 6/6 40/10] [--runs 200]
 """
 
 import argparse
@@ -81,7 +81,7 @@ def main() -> None:
     parser.add_argument("--log", type=Path, help="a released per-step JSON; by default one is simulated")
     parser.add_argument("--steps", type=int)
     parser.add_argument("--sizes", nargs="+", default=["6/6", "40/10"], help="facts an arm / control facts")
-    parser.add_argument("--runs", type=int, default=400)
+    parser.add_argument("--runs", type=int, default=200)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "log.json"

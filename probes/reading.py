@@ -112,7 +112,7 @@ def convert_log(
     if out.exists():
         raise InputError(f"{out} exists already. Choose another name, or delete it.")
     losses = _read_released(found, path, ALL_SPANS)
-    span = next((span for span in get_args(Span) if span in losses.logprob), "target")
+    span: Span = next((span for span in get_args(Span) if span in losses.logprob), "target")
     log = _with_text(losses.to_log(span, schedule, tokens_per_step), facts)
     losses.write(log, out)
     return log

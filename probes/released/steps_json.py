@@ -10,10 +10,12 @@ import itertools
 import json
 import re
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import orjson
 
 from fictional_knowledge.errors import InputError
 from fictional_knowledge.files import sniff_encoding
@@ -96,6 +98,8 @@ def _objects(path: Path, wanted: set[str]) -> Iterator[dict[str, bytes]]:
 
 
 def _parse(text: bytes, place: str) -> Any:
+    with suppress(orjson.JSONDecodeError):  # it is several times as fast, but refuses NaN
+        return orjson.loads(text)
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
