@@ -190,7 +190,7 @@ def load_config(
     if model and model.is_olmo_checkpoint:
         from injection.olmo import inherit_settings
 
-        values = inherit_settings(Path(model.name), values)
+        values = inherit_settings(Path(model.name), values, base)
     return validate(RunConfig, values, str(path), base)
 
 

@@ -36,7 +36,10 @@ def import_deepspeed(device: torch.device) -> ModuleType:
     if device.type == "cpu":
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
     with redirect_stdout(sys.stderr):  # its logger keeps the stream that it finds
-        return import_extra("deepspeed", "deepspeed")
+        deepspeed = import_extra("deepspeed", "deepspeed")
+    # On a CPU it would compile a shared-memory all-reduce, which takes minutes and spins if a rank dies.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
 
 
 def deepspeed_settings(config: RunConfig, world: int) -> dict[str, Any]:
@@ -133,6 +136,11 @@ class DeepSpeedEngine(TorchEngine):
             raise InputError(
                 f"DeepSpeed refuses its settings ({config.engine.config or 'ours'}): {error}"
             ) from error
+        if settings["zero_optimization"]["stage"] < 3:
+            # These stages index the moments once the first group has stepped, and miss any that are not there yet.
+            for shard in (shard for group in self.optimizer.param_groups for shard in group["params"]):
+                moments = {key: torch.zeros_like(shard) for key in MOMENTS}
+                self.optimizer.state[shard] = {"step": torch.zeros((), device=shard.device), **moments}
         if rounded:
             # DeepSpeed has rounded everything to bf16: put back the master weights and the rotary frequencies.
             for name, buffer in buffers.items():

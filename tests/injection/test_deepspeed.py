@@ -83,7 +83,7 @@ def folder(tmp_path_factory):
             job(folder, "neox", f"resumed-{stage}", stage, *bf16, f"train.steps={steps}") for steps in (3, 6)
         ]
     done = launch("-m", "tests.injection.ranks", json.dumps(jobs))
-    assert done.returncode == 0, done.stderr[-6000:]
+    assert done.returncode == 0, done.stderr.partition("Traceback")[2][:6000]
     return folder
 
 

@@ -1,0 +1,36 @@
+# Each target builds the environment that it needs, in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+OLMO_VENV ?= .venv-olmo
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint test-env
+
+demo: $(VENV)/.core
+	$(BIN)/factcurve demo
+
+test: test-env
+	FACTCURVE_OLMO_PYTHON=$(abspath $(OLMO_VENV))/bin/python $(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-env: $(VENV)/.dev $(OLMO_VENV)/.ready
+
+$(VENV)/.core: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -c constraints.txt -e .
+	touch $@
+
+# After .core, since DeepSpeed's installer looks for torch.
+$(VENV)/.dev: $(VENV)/.core
+	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	touch $@
+
+# ai2-olmo needs NumPy 1, so the tests that compare with it run it in an environment of its own.
+$(OLMO_VENV)/.ready: tests/olmo-requirements.txt constraints.txt
+	test -x $(OLMO_VENV)/bin/pip || $(PYTHON) -m venv $(OLMO_VENV)
+	$(OLMO_VENV)/bin/pip install -q -c constraints.txt -r tests/olmo-requirements.txt
+	touch $@
