@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from factcurve.cli import study_replay
 from factcurve.cli.output import JsonFlag, note, print_json, print_table, say, warn
 from factcurve.cli.training import Overrides
 from fictional_knowledge.errors import InputError
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 study = typer.Typer(no_args_is_help=True, help="Run a companion study from one YAML file.")
 app.add_typer(study, name="study")
+study.add_typer(study_replay.app)
 
 StudyFile = Annotated[
     Path, typer.Argument(metavar="STUDY.yaml", help="The study's settings.", show_default=False)

@@ -1,0 +1,80 @@
+"""The settings of `factcurve study forecast`. docs/forecast.md describes each key."""
+
+from typing import Annotated, Literal, Self, get_args
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from factcurve.studies.sources import ExampleFile, LoraSettings
+from injection.config import ModelConfig, Seed, one_or_many
+from injection.settings import LocalPath, Settings
+
+Method = Literal["threshold", "fixed-logit", "trainable-logit", "representation"]
+METHODS: tuple[Method, ...] = get_args(Method)
+Picker = Literal["none", "random", Method, "oracle"]
+Match = Literal["whole", "start"]
+
+
+class FixSettings(Settings):
+    """How one error is corrected."""
+
+    weights: Literal["head", "lora", "all"] = "head"
+    optimizer: Literal["adam", "sgd"] = "adam"
+    lr: PositiveFloat
+    steps: Annotated[int, Field(gt=0, le=10**5)] = 30
+    clip: PositiveFloat | None = 1.0
+    lora: LoraSettings = LoraSettings()
+
+
+class ForecasterSettings(Settings):
+    top_k: Annotated[int, Field(ge=2)] = 100
+    answer_tokens: bool = True
+    width: Annotated[int, Field(gt=0, le=2**14)] = 128
+    steps: PositiveInt = 400
+    pairs: Annotated[int, Field(ge=2, le=2**16)] = 64
+    lr: PositiveFloat = 1e-3
+    validation_share: Annotated[float, Field(ge=0, le=0.5)] = 0.2
+    tune_cuts: bool = True
+
+
+class ReplaySettings(Settings):
+    methods: Annotated[list[Picker], one_or_many] = Field(default_factory=lambda: list(get_args(Picker)))
+    examples: PositiveInt = 8
+    every: PositiveInt = 10
+    weight: NonNegativeFloat = 1.0
+    single: NonNegativeInt | None = None  # how many held-out errors; by default all
+    stream: NonNegativeInt | None = None
+    em_over: Literal["right", "all"] = "right"
+
+
+class ForecastConfig(Settings):
+    out: LocalPath
+    seed: Seed = 0
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    model: ModelConfig
+    upstream: Annotated[
+        list[ExampleFile], Field(min_length=1), BeforeValidator(lambda v: [v] if isinstance(v, dict) else v)
+    ]
+    errors: ExampleFile
+    match: Match = "whole"
+    train_share: Annotated[float, Field(gt=0, lt=1)] = 0.6
+    fix: FixSettings
+    forecasters: ForecasterSettings = ForecasterSettings()
+    replay: ReplaySettings = ReplaySettings()
+
+    @model_validator(mode="after")
+    def _check_replay(self) -> Self:
+        replay = self.replay
+        replays = set(replay.methods) - {"none"} and (replay.single, replay.stream) != (0, 0)
+        if replays and replay.every > self.fix.steps:
+            raise ValueError(
+                f"replay.every is {replay.every}, so a fix of {self.fix.steps} steps would replay nothing. Lower it."
+            )
+        return self

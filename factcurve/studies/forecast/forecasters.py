@@ -1,0 +1,165 @@
+"""The four forecasters. Each gives every upstream example a score, and flags those at or above its cut."""
+
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+from factcurve.studies.forecast.config import METHODS, ForecasterSettings, Method
+from factcurve.studies.forecast.features import (
+    Correction,
+    Upstream,
+    fixed_kernel,
+    forecast_logits,
+    worst_gaps,
+)
+from factcurve.studies.forecast.measures import best_cut
+from injection.progress import track
+
+TRAINED: tuple[Method, ...] = ("trainable-logit", "representation")
+NEED_THE_FIX: tuple[Method, ...] = ("fixed-logit", "trainable-logit")
+_ERRORS_A_STEP, _STEPS_BETWEEN_CHECKS = 4, 20
+
+
+class Encoder(nn.Module):
+    """h: a two-layer MLP on states, which are first standardised by those of the upstream examples."""
+
+    def __init__(self, states: torch.Tensor, width: int, seed: int = 0) -> None:
+        super().__init__()
+        self._mean = states.mean(0)
+        self._spread = (states - self._mean).square().mean().sqrt().clamp(min=1e-12)
+        with torch.random.fork_rng([]):
+            torch.manual_seed(seed)
+            self.layers = nn.Sequential(nn.Linear(states.shape[1], width), nn.GELU(), nn.Linear(width, width))
+        self._gain = width**-0.25  # so that a product of two starts near 0, at any width
+        self.to(states.device)
+
+    def forward(self, states: torch.Tensor) -> torch.Tensor:
+        return self.layers((states - self._mean) / self._spread) * self._gain
+
+    def upstream_side(
+        self, method: Method, upstream: Upstream, examples: np.ndarray | None = None
+    ) -> torch.Tensor:
+        """Return h(j): a row a token, or for `representation` their mean in each example."""
+        rows, owners = upstream.rows_of(examples)
+        encoded = self(upstream.states[rows])
+        if method != "representation":
+            return encoded
+        lengths = owners.bincount()[:, None]
+        return encoded.new_zeros((len(lengths), encoded.shape[1])).index_add(0, owners, encoded) / lengths
+
+
+@dataclass
+class Forecasters:
+    upstream: Upstream
+    counts: np.ndarray  # n_j: how many of the training errors broke each example
+    training_errors: int
+    encoders: Mapping[Method, Encoder]
+    cuts: dict[Method, float]
+
+    def __post_init__(self) -> None:
+        self._prior = log_odds(self.counts, self.training_errors, self.upstream)
+        with torch.no_grad():
+            self._encoded = {name: h.upstream_side(name, self.upstream) for name, h in self.encoders.items()}
+
+    @torch.no_grad()
+    def scores(self, method: Method, fix: Correction) -> np.ndarray:
+        upstream = self.upstream
+        if method == "threshold":
+            return self.counts.astype(np.float64)
+        if method == "fixed-logit":
+            found = worst_gaps(forecast_logits(upstream, fix, fixed_kernel(upstream, fix)), upstream.owners)
+        else:
+            found = _trained_scores(
+                method, self.encoders[method], self._encoded[method], upstream, fix, self._prior
+            )
+        return found.double().cpu().numpy()
+
+    def matrix(self, method: Method, fixes: Sequence[Correction]) -> np.ndarray:
+        return np.stack([self.scores(method, fix) for fix in fixes])
+
+
+def log_odds(counts: np.ndarray, errors: int, upstream: Upstream) -> torch.Tensor:
+    return upstream.states.new_tensor(np.log((counts + 1) / (errors - counts + 1)))
+
+
+def _trained_scores(
+    method: Method,
+    encoder: Encoder,
+    encoded: torch.Tensor,
+    upstream: Upstream,
+    fix: Correction,
+    prior: torch.Tensor,
+    examples: np.ndarray | None = None,
+) -> torch.Tensor:
+    if method == "representation":
+        return encoded @ encoder(fix.states).mean(0) + (
+            prior if examples is None else prior[examples.tolist()]
+        )
+    rows, owners = upstream.rows_of(examples)
+    return worst_gaps(forecast_logits(upstream, fix, encoded @ encoder(fix.states).T, rows), owners)
+
+
+def fit_forecasters(
+    upstream: Upstream,
+    fixes: Sequence[Correction],
+    truth: np.ndarray,
+    settings: ForecasterSettings,
+    seed: int,
+) -> Forecasters:
+    """Fit everything on these errors and their rows of the matrix. Held-out ones are simply never passed in."""
+    encoders = {method: _fit_encoder(method, upstream, fixes, truth, settings, seed) for method in TRAINED}
+    found = Forecasters(upstream, truth.sum(0), len(truth), encoders, dict.fromkeys(METHODS, 0.0))
+    for method in ("threshold", *(TRAINED if settings.tune_cuts else ())):
+        found.cuts[method] = best_cut(found.matrix(method, fixes), truth)[0]
+    return found
+
+
+def _fit_encoder(
+    method: Method,
+    upstream: Upstream,
+    fixes: Sequence[Correction],
+    truth: np.ndarray,
+    settings: ForecasterSettings,
+    seed: int,
+) -> Encoder:
+    """Train on the first errors, and keep the weights with the best F1 on the last `validation_share` of them."""
+    fitted = len(truth) - int(len(truth) * settings.validation_share)
+    if not (truth[:fitted].any() and truth[fitted:].any()):
+        fitted = len(truth)
+    encoder = Encoder(upstream.states, settings.width, seed)
+    optimizer = torch.optim.AdamW(encoder.parameters(), settings.lr)
+    prior = log_odds(truth[:fitted].sum(0), fitted, upstream)
+    share, rng = float(truth[:fitted].mean()), np.random.default_rng([seed, 1])
+    best, best_f1 = encoder, -1.0
+    for step in track(range(1, settings.steps + 1), f"Training {method}"):
+        for error in rng.integers(fitted, size=_ERRORS_A_STEP):
+            examples, weights = balanced_pairs(truth[error], share, settings.pairs, rng)
+            encoded = encoder.upstream_side(method, upstream, examples)
+            scores = _trained_scores(method, encoder, encoded, upstream, fixes[error], prior, examples)
+            signed = scores * scores.new_tensor(2.0 * truth[error, examples] - 1)
+            losses = functional.softplus(-signed) if method == "representation" else (1 - signed).relu()
+            (losses @ scores.new_tensor(weights) / _ERRORS_A_STEP).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if fitted < len(truth) and (step % _STEPS_BETWEEN_CHECKS == 0 or step == settings.steps):
+            now = Forecasters(upstream, truth[:fitted].sum(0), fitted, {method: encoder}, {})
+            if (f1 := best_cut(now.matrix(method, fixes[fitted:]), truth[fitted:])[1]) > best_f1:
+                best, best_f1 = deepcopy(encoder), f1
+    return best
+
+
+def balanced_pairs(
+    broken: np.ndarray, share: float, pairs: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Draw broken and unbroken examples of one error, weighted so that over all errors each class counts half."""
+    examples, weights = [], []
+    for members, overall in ((np.flatnonzero(broken), share), (np.flatnonzero(~broken), 1 - share)):
+        if drawn := min(len(members), pairs // 2):
+            examples.append(rng.choice(members, drawn, replace=False))
+            weights.append(np.full(drawn, len(members) / len(broken) / overall / 2 / drawn))
+    return np.concatenate(examples), np.concatenate(weights)

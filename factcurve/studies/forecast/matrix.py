@@ -1,0 +1,122 @@
+"""The examples of a study, and the true forgetting matrix: one resumable unit an error."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from factcurve.studies.examples import Example
+from factcurve.studies.folder import StudyFolder
+from factcurve.studies.forecast.config import FixSettings
+from factcurve.studies.forecast.fixing import Replay, fix_error, undone
+from factcurve.studies.forecast.subject import Judge, Subject
+from fictional_knowledge.errors import InputError
+from injection.models import json_hash
+from injection.progress import track
+from probes.spans import TokenSpan
+
+logger = logging.getLogger("factcurve")
+T = TypeVar("T")
+_JUDGED_AT_ONCE = 512
+
+
+def timed(device: torch.device, work: Callable[[], T]) -> tuple[T, float]:
+    """Return the result and its seconds: of CPU time, which other jobs leave alone, or on a GPU by the clock."""
+
+    def now() -> float:
+        if device.type == "cpu":
+            return time.process_time()
+        torch.cuda.synchronize(device)
+        return time.perf_counter()
+
+    start = now()
+    return work(), now() - start
+
+
+def right_answers(
+    subject: Subject, folder: StudyFolder, name: str, examples: Sequence[Example]
+) -> dict[int, TokenSpan]:
+    """Return the base model's own tokens for each example that it gets right, by the example's number."""
+    folder.check({f"the {name} examples": json_hash(list(map(astuple, examples)))})
+    spans = subject.encode(examples)
+
+    def judge(start: int) -> list[Any]:
+        part = slice(start, start + _JUDGED_AT_ONCE)
+        asked = Judge(subject, examples[part], spans[part])
+        asked()
+        return [[start + n, reply.ids, reply.start] for n, reply in sorted(asked.replies.items())]
+
+    starts = track(range(0, len(examples), _JUDGED_AT_ONCE), f"Asking the {name} examples")
+    found = [folder.result(f"{name}-answers-{start}", partial(judge, start)) for start in starts]
+    return {number: TokenSpan(tuple(ids), cut) for part in found for number, ids, cut in part}
+
+
+@dataclass
+class Bench:
+    """A model whose `fix` weights take gradients, and the upstream examples that it starts out getting right."""
+
+    subject: Subject
+    fix: FixSettings
+    examples: Sequence[Example]
+    replies: Sequence[TokenSpan]
+
+    @cached_property
+    def answers(self) -> list[TokenSpan]:
+        return list(map(self.subject.answer_part, self.replies))
+
+    def judge(self, examples: Sequence[Example], spans: Sequence[TokenSpan] | None = None) -> Judge:
+        return Judge(
+            self.subject, examples, spans or self.subject.encode(examples), self.fix.weights == "head"
+        )
+
+    @cached_property
+    def still_right(self) -> Judge:
+        return self.judge(self.examples, self.replies)
+
+    def taught(self, error: Example) -> TokenSpan:
+        return self.subject.answer_part(self.subject.encode([error])[0])
+
+    def correct(self, error: Example, replay: Replay | None = None) -> bool:
+        """Train on the error, and return whether the model now gets it right."""
+        fix_error(self.subject, self.taught(error), self.fix, replay)
+        return bool(self.judge([error])()[0])
+
+    def try_fix(self, error: Example, verify: bool = True) -> dict[str, Any]:
+        """Correct one error, note what that did to it and, with `verify`, to the others; then take it back."""
+        subject, span = self.subject, self.taught(error)
+        states, reading = timed(subject.device, lambda: subject.states([span]))
+        judge = self.still_right if verify else None  # made before the clock starts
+        with undone(subject):
+            fixed, fixing = timed(subject.device, lambda: self.correct(error))
+            change, comparing = timed(
+                subject.device, lambda: subject.logits(subject.states([span])) - subject.base_logits(states)
+            )
+            right, judging = timed(subject.device, judge) if judge else (np.zeros(0, bool), 0.0)
+        return {
+            "forgotten": ~right,
+            "fixed": fixed,
+            "states": states.cpu().numpy(),
+            "change": change.cpu().numpy(),
+            "seconds": [reading, fixing, comparing, judging],
+        }
+
+
+def check_counts(right: int, wrong: int, training: int, upstream: int, candidates: int) -> None:
+    if not right:
+        raise InputError(
+            f"upstream: the model gets none of the {upstream:,} examples right, so it can forget none. Check "
+            "`template`; a model that was never taught to stop needs `match: start`."
+        )
+    if not 0 < training < wrong:
+        raise InputError(
+            f"errors: the model gets {wrong} of the {candidates} examples wrong, too few to both train and test "
+            "a forecaster. Give more examples, or change `train_share`."
+        )
+    logger.info(
+        f"The model gets {right:,} of {upstream:,} upstream examples right, and makes {wrong:,} errors."
+    )

@@ -1,0 +1,41 @@
+"""Precision, recall and F1 of forecasts. Matrices are (errors, upstream examples)."""
+
+import numpy as np
+
+_CUTS_TRIED = 512
+
+
+def by_error(flagged: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """Return (errors, 3): precision, recall, F1. An error that broke nothing has no recall, and gets NaN."""
+    hits, said, real = (flagged & truth).sum(1), flagged.sum(1), truth.sum(1)
+    found = np.stack([hits, hits, 2 * hits], 1) / np.stack([said, real, said + real], 1).clip(min=1)
+    return np.where(real[:, None] > 0, found, np.nan)
+
+
+def mean_and_error(values: np.ndarray) -> tuple[float, float]:
+    """Return the mean of the values that are not NaN, and its standard error."""
+    values = values[~np.isnan(values)]
+    error = values.std(ddof=1) / np.sqrt(len(values)) if len(values) > 1 else np.nan
+    return float(values.mean()) if len(values) else np.nan, float(error)
+
+
+def measure(flagged: np.ndarray, truth: np.ndarray) -> dict[str, float]:
+    """Average over errors. The pooled F1 also counts false alarms on errors that broke nothing."""
+    (precision, _), (recall, _), (f1, f1_error) = map(mean_and_error, by_error(flagged, truth).T)
+    return {
+        "precision": precision,
+        "recall": recall,
+        "f1": f1,
+        "f1_error": f1_error,
+        "pooled_f1": float(by_error(flagged.reshape(1, -1), truth.reshape(1, -1))[0, 2]),
+        "flagged_share": float(flagged.mean()),
+    }
+
+
+def best_cut(scores: np.ndarray, truth: np.ndarray) -> tuple[float, float]:
+    """Return the cut at which `scores >= cut` has the best mean F1, the highest on a tie, and that F1."""
+    cuts = np.unique(scores)
+    if len(cuts) > _CUTS_TRIED:  # the best cut is always some broken example's score, however rare those are
+        cuts = np.unique(np.quantile(scores[truth], np.linspace(0, 1, _CUTS_TRIED), method="nearest"))
+    f1, cut = max((mean_and_error(by_error(scores >= cut, truth)[:, 2])[0], float(cut)) for cut in cuts)
+    return cut, f1

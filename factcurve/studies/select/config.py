@@ -1,0 +1,118 @@
+"""The settings of `factcurve study select`. docs/select.md describes each key."""
+
+from typing import Annotated, Literal, Self, get_args
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from factcurve.studies.common import Optimizer
+from injection.config import ModelConfig, Seed, one_or_many
+from injection.documents import TextUnit
+from injection.settings import LocalPath, PathOrHubId, Settings
+
+Score = Literal["similarity", "perplexity", "entropy"]
+SCORES: tuple[Score, ...] = get_args(Score)
+Baseline = Literal["random", "task", "whole"]
+
+
+class Text(Settings):
+    """Documents, read as a run's corpus is, or the passages of a facts file."""
+
+    path: Annotated[list[PathOrHubId], one_or_many] = Field(default_factory=list)
+    facts: PathOrHubId | None = None
+    field: str = "text"
+    split: str = "train"
+    name: str | None = None
+    unit: TextUnit = "line"
+    min_characters: NonNegativeInt = 0
+    skip: Annotated[int, Field(ge=0, le=2**60)] = 0
+    limit: Annotated[int, Field(gt=0, le=2**60)] | None = None
+
+    @model_validator(mode="after")
+    def _check_source(self) -> Self:
+        if bool(self.path) == bool(self.facts):
+            raise ValueError("give either `path`, for text, or `facts`, for the passages of a facts file")
+        return self
+
+
+class SimilaritySettings(Settings):
+    model: PathOrHubId = "sentence-transformers/all-MiniLM-L6-v2"
+    to: Literal["centroid", "nearest"] = "centroid"
+
+
+class PerplexitySettings(Settings):
+    model: ModelConfig = ModelConfig(name="EleutherAI/pythia-70m")
+    max_tokens: PositiveInt = 512
+
+
+class EntropySettings(Settings):
+    model: PathOrHubId = "en_core_web_sm"
+    tags: Literal["universal", "fine"] = "universal"
+    max_characters: Annotated[int, Field(gt=0, le=10**6)] = 20_000
+
+
+class Selection(Settings):
+    score: Literal[Score, "combined"]
+    sampling: Literal["hard", "soft"] = "hard"
+    keep: Literal["high", "low"] = "high"
+    weights: Literal["score", "quantile"] = "score"  # of soft sampling
+    name: Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]{0,59}$")] | None = None
+
+    @property
+    def label(self) -> str:
+        marks = ["low"] * (self.keep == "low") + ["quantile"] * (self.weights == "quantile")
+        return self.name or "-".join([self.score, self.sampling, *marks])
+
+
+class Evaluation(Settings):
+    task: Text
+    general: Text
+    max_tokens: PositiveInt = 65_536  # of each
+    seq_len: Annotated[int, Field(ge=2, le=2**24)]
+    epochs: PositiveFloat = 1
+    train: Optimizer
+    baselines: Annotated[list[Baseline], one_or_many] = Field(
+        default_factory=lambda: list(get_args(Baseline))
+    )
+    random_draws: Annotated[int, Field(gt=0, le=100)] = 3
+
+
+class SelectConfig(Settings):
+    out: LocalPath
+    seed: Seed = 0
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    model: ModelConfig  # its tokenizer counts the budget, and `--evaluate` trains it
+    corpus: Text
+    task: Text | None = None
+    budget: PositiveFloat = 0.1  # up to 1, a share of the corpus's tokens; above, a number of tokens
+    selections: Annotated[list[Selection], Field(min_length=1, max_length=100)]
+    combine: Annotated[list[Score], Field(min_length=2)] = Field(default_factory=lambda: list(SCORES))
+    similarity: SimilaritySettings = SimilaritySettings()
+    perplexity: PerplexitySettings = PerplexitySettings()
+    entropy: EntropySettings = EntropySettings()
+    evaluate: Evaluation | None = None
+
+    @property
+    def scores(self) -> list[Score]:
+        """The scores that the selections need."""
+        named = {selection.score for selection in self.selections}
+        return [
+            score for score in SCORES if score in named or ("combined" in named and score in self.combine)
+        ]
+
+    @model_validator(mode="after")
+    def _check_whole(self) -> Self:
+        labels = [selection.label for selection in self.selections]
+        for label in labels:
+            if labels.count(label) > 1 or label.partition("-")[0] in (*get_args(Baseline), "untrained"):
+                raise ValueError(
+                    f"selections: the name '{label}' is taken. Give that selection another `name`."
+                )
+        if self.budget > 1 and (self.budget < 101 or self.budget % 1):
+            raise ValueError(f"budget is {self.budget:g}. Write a share as in 0.1, or over 100 whole tokens.")
+        if self.task is None and "similarity" in self.scores:
+            raise ValueError("similarity needs `task`, the text to be similar to")
+        if self.task is None and self.evaluate and "task" in self.evaluate.baselines:
+            raise ValueError(
+                "the baseline 'task' needs `task`. Give it, or leave it out of `evaluate.baselines`."
+            )
+        return self

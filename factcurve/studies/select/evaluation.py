@@ -1,0 +1,182 @@
+"""Training on each selection and baseline, and measuring the loss on held-out text."""
+
+import shutil
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from factcurve.studies.folder import StudyFolder
+from factcurve.studies.heldout import held_out
+from factcurve.studies.select.choosing import fill
+from factcurve.studies.select.config import Evaluation, SelectConfig, Text
+from factcurve.studies.select.run import Outcome, Survey
+from factcurve.studies.select.shards import documents, reread, write_corpora
+from fictional_knowledge.errors import InputError
+from injection.batch import Batch
+from injection.checkpoints import checkpoint_steps, read_checkpoint, save_checkpoint
+from injection.config import CorpusConfig
+from injection.corpus.order import shuffled_rows
+from injection.corpus.text import tokenised
+from injection.corpus.token_files import TokenRows
+from injection.engines.base import StepResult, TorchEngine
+from injection.loop import Stage, train
+from injection.models import choose_device, json_hash, load_architecture, load_model, weights_hash
+from probes.spans import encode
+
+HELD_OUT = ("task", "general")
+Row = dict[str, Any]
+
+
+class Evaluator:
+    """Made before the scoring, so that what is wrong with `evaluate` is reported before the long work."""
+
+    def __init__(self, config: SelectConfig, tokenizer: Any) -> None:
+        if config.evaluate is None:
+            raise InputError("--evaluate needs an `evaluate` section in the settings; see docs/select.md")
+        self.config, self.settings, self.tokenizer = config, config.evaluate, tokenizer
+        architecture = load_architecture(config.model)
+        self._vocabulary, seq_len = architecture.vocab_size, self.settings.seq_len
+        if 0 < (context := getattr(architecture, "max_position_embeddings", None) or 0) < seq_len - 1:
+            raise InputError(f"evaluate.seq_len is {seq_len}, but {config.model.name} reads {context} tokens")
+        self._texts = {name: self._read(getattr(self.settings, name), name) for name in HELD_OUT}
+        self.texts = {text for texts in self._texts.values() for text, _ in texts}
+        self.rows: dict[str, np.ndarray] = {}
+        self.warnings: list[str] = []
+
+    def _read(self, source: Text, name: str) -> list[tuple[str, list[int]]]:
+        texts, tokens = [], 0
+        for text in documents(source, f"evaluate.{name}"):
+            texts.append((text, [*encode(self.tokenizer, [text])[0], self.tokenizer.eos_token_id]))
+            if (tokens := tokens + len(texts[-1][1])) >= self.settings.max_tokens:
+                break
+        return texts
+
+    def prepare(self, survey: Survey) -> None:
+        """Cut the held-out text into rows, without any document that is trained on or guides the choice."""
+        task, seq_len = self.config.task, self.settings.seq_len
+        seen = survey.found | self.texts.intersection(documents(task, "task") if task else ())
+        for name, texts in self._texts.items():
+            if leaked := sum(text in seen for text, _ in texts):
+                self.warnings.append(
+                    f"Left out {leaked} of the {len(texts)} documents of evaluate.{name}: `corpus` or `task` has them too."
+                )
+            ids = [token for text, part in texts if text not in seen for token in part][
+                : self.settings.max_tokens
+            ]
+            if len(ids) < 2 * seq_len:
+                raise InputError(
+                    f"evaluate.{name} has {len(ids)} tokens that are not also in `corpus` or `task`, and needs two "
+                    f"rows of {seq_len}. Give it more text of its own."
+                )
+            self.rows[name] = np.array(ids[: len(ids) // seq_len * seq_len]).reshape(-1, seq_len)
+        self._steps(survey.budget, "the budget")
+        if task and "task" in self.settings.baselines:
+            self._steps(
+                sum(
+                    len(ids) + 1 for text in documents(task, "task") for ids in encode(self.tokenizer, [text])
+                ),
+                "`task`",
+            )
+
+    def _steps(self, tokens: int, what: str) -> int:
+        settings = self.settings
+        if steps := int(settings.epochs * (tokens // settings.seq_len) / settings.train.batch_size):
+            return steps
+        raise InputError(
+            f"evaluate: the {tokens:,} tokens of {what} do not fill one batch of {settings.train.batch_size} rows "
+            f"of {settings.seq_len}. Lower `train.batch_size` or `seq_len`."
+        )
+
+    def run(self, folder: StudyFolder, outcome: Outcome) -> dict[str, Row]:
+        """Return, for the untrained model and each arm, its steps and its loss on each held-out row."""
+        config, settings = self.config, self.settings
+        device = config.device if settings.train.device == "auto" else settings.train.device
+        model = load_model(config.model)
+        folder.check({"the weights": weights_hash(model)})
+        start = [parameter.detach().clone() for parameter in model.parameters()]
+        model.to(choose_device(device))
+        scorers = {name: held_out(model, rows) for name, rows in self.rows.items()}
+        measured = {name: rows.tolist() for name, rows in self.rows.items()}
+
+        def losses() -> Row:
+            return {name: scorer.losses().tolist() for name, scorer in scorers.items()}
+
+        def trained(label: str, rows: TokenRows, steps: int, checkpoints: Path) -> Row:
+            for parameter, value in zip(model.parameters(), start, strict=True):
+                parameter.detach().copy_(value)
+            engine = TorchEngine(model, settings.train.for_run(steps, settings.seq_len))
+            if done := max(checkpoint_steps(checkpoints), default=0):
+                engine.restore(read_checkpoint(checkpoints, done))
+            stage = _Epochs(engine, rows, config.seed, checkpoints)
+            stage.title = f"Training on {label}"
+            train(engine, stage, config.seed, done)
+            return losses()
+
+        results = {"untrained": folder.result(f"untrained-{json_hash(measured)[:16]}", losses) | {"steps": 0}}
+        for label, rows in self._arms(outcome).items():
+            # Every arm with a budget gets the same steps, though its last document overshoots it.
+            steps = self._steps(rows.tokens if label in ("task", "whole") else outcome.survey.budget, label)
+            unit = f"trained-{json_hash([rows.fingerprint, steps, _recipe(settings), measured])[:16]}"
+            checkpoints = folder.path(unit) / "checkpoints"
+            results[label] = folder.result(unit, partial(trained, label, rows, steps, checkpoints)) | {
+                "steps": steps
+            }
+            shutil.rmtree(checkpoints, ignore_errors=True)
+        return results
+
+    def _arms(self, outcome: Outcome) -> dict[str, TokenRows]:
+        config, settings, survey = self.config, self.settings, outcome.survey
+        scratch = config.out / "units" / "baselines"
+        masks: dict[str, np.ndarray | None] = {}
+        for draw in range(settings.random_draws * ("random" in settings.baselines)):
+            order = np.random.default_rng([config.seed, 0, draw]).permutation(len(survey.tokens))
+            masks[f"random-{draw + 1}"] = fill(order, survey.tokens, survey.budget)
+        if "whole" in settings.baselines:
+            masks["whole"] = None
+        paths = outcome.paths | {label: scratch / f"{label}.jsonl" for label in masks}
+        write_corpora(reread(config.corpus, survey.digests), {paths[label]: masks[label] for label in masks})
+        if config.task and "task" in settings.baselines:
+            paths["task"] = scratch / "task.jsonl"
+            write_corpora(documents(config.task, "task"), {paths["task"]: None})
+        files = {
+            label: tokenised(CorpusConfig(path=[str(path)]), self.tokenizer, None)
+            for label, path in paths.items()
+        }
+        shutil.rmtree(scratch, ignore_errors=True)
+        return {label: TokenRows([file], settings.seq_len, self._vocabulary) for label, file in files.items()}
+
+
+def _recipe(settings: Evaluation) -> Row:
+    return settings.train.model_dump(
+        exclude={"device", "micro_batch_size", "activation_checkpointing", "checkpoint_every"}
+    )
+
+
+@dataclass
+class _Epochs(Stage):
+    """The rows in a new order each epoch."""
+
+    engine: TorchEngine
+    rows: TokenRows
+    seed: int
+    checkpoints: Path
+
+    def __post_init__(self) -> None:
+        self._order = lru_cache(2)(lambda epoch: shuffled_rows(len(self.rows), self.seed + epoch))
+
+    def batch(self, step: int) -> Batch:
+        size = self.engine.train.batch_size
+        places = (divmod(place, len(self.rows)) for place in range(step * size, (step + 1) * size))
+        rows = [self.rows[int(self._order(epoch)[place])] for epoch, place in places]
+        return Batch(torch.from_numpy(np.stack(rows).astype(np.int64)))
+
+    def after_update(self, done: int, lr: float, result: StepResult) -> str:
+        return ""
+
+    def checkpoint(self, done: int) -> None:
+        if done < self.engine.train.steps:
+            save_checkpoint(self.checkpoints, done, self.engine, 1)
