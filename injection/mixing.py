@@ -20,17 +20,21 @@ def _shuffled(rows: int, seed: int, stream: int, epoch: int) -> np.ndarray:
 
 
 class EpochMixture:
-    """An epoch shows each row of each source once, all shuffled together. Its last batch may be short."""
+    """An epoch shows each row of each source once, all shuffled together.
+
+    Its batches differ by one row at most: a last batch of one row would get a whole update to itself.
+    """
 
     def __init__(self, sizes: Sequence[int], batch_size: int, seed: int) -> None:
         self._rows = [(source, row) for source, size in enumerate(sizes) for row in range(size)]
-        self._batch_size, self._seed = batch_size, seed
+        self._seed = seed
         self.steps_per_epoch = -(-len(self._rows) // batch_size)
 
     def rows(self, step: int) -> list[Pick]:
         epoch, number = divmod(step, self.steps_per_epoch)
         order = _shuffled(len(self._rows), self._seed, 0, epoch)
-        return [self._rows[i] for i in order[number * self._batch_size :][: self._batch_size]]
+        start, stop = (len(order) * n // self.steps_per_epoch for n in (number, number + 1))
+        return [self._rows[i] for i in order[start:stop]]
 
 
 class RateMixture:

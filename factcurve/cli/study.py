@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from factcurve.cli import study_replay
+from factcurve.cli import study_replay
 from factcurve.cli.output import JsonFlag, note, print_json, print_table, say, warn
+from factcurve.cli.study_replay import StudyFile, StudyOut
 from factcurve.cli.training import Overrides
 from fictional_knowledge.errors import InputError
 
@@ -17,13 +19,9 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 study = typer.Typer(no_args_is_help=True, help="Run a companion study from one YAML file.")
+study.add_typer(study_replay.app)
 app.add_typer(study, name="study")
 study.add_typer(study_replay.app)
-
-StudyFile = Annotated[
-    Path, typer.Argument(metavar="STUDY.yaml", help="The study's settings.", show_default=False)
-]
-StudyOut = Annotated[Path | None, typer.Option(help="The study's folder, in place of the config's `out`.")]
 
 
 def _show(found: dict[str, Any], tables: Sequence["Table"], page: Path | None, as_json: bool) -> None:

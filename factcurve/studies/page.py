@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from analysis import figures, report
 from analysis.figures import GREY, PALETTE, WIDTH
 from analysis.wording import Table
 
-__all__ = ["GREY", "PALETTE", "WIDTH", "Plot", "Table", "check_folder", "label", "write_page"]
+__all__ = ["GREY", "PALETTE", "WIDTH", "Plot", "Table", "check_folder", "label", "log_x", "write_page"]
 PAGE = "report.html"
 
 
@@ -23,6 +24,14 @@ class Plot(NamedTuple):
 def label(text: str, width: int = 26) -> str:
     """Fit a user's text for an axis or a legend."""
     return figures._short(text, width)
+
+
+def log_x(panel: Axes, values: Sequence[float] = ()) -> None:
+    """Make the x axis logarithmic. If the `values` on it are few, they are its ticks."""
+    figures._log_x(panel)
+    if 0 < len(set(values)) <= 6:
+        panel.set_xticks(sorted(set(values)))
+        panel.minorticks_off()
 
 
 def check_folder(folder: Path, tables: Sequence[str], plots: Sequence[str]) -> None:

@@ -108,14 +108,14 @@ def _draw(fit: Fit) -> "Figure":
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
-    from factcurve.studies.page import GREY, PALETTE, WIDTH
+    from factcurve.studies.page import GREY, PALETTE, WIDTH, log_x
 
     runs, is_forgetting = fit.runs, isinstance(fit.law, Forgetting)
     sizes, fractions = np.unique(runs.params).tolist(), np.unique(runs.p).tolist()
     shades = PALETTE if len(sizes) <= len(PALETTE) else colormaps["viridis"](np.linspace(0, 0.9, len(sizes)))
     colours: dict[float, Any] = dict(zip(sizes, shades, strict=False))
     markers = {p: "os^vDPX*"[number % 8] for number, p in enumerate(fractions)}
-    dashes = {p: ("-", "--", ":", "-.")[number % 4] for number, p in enumerate(fractions)}
+    dashes: dict[float, Any] = {p: ("-", "--", ":", "-.")[number % 4] for number, p in enumerate(fractions)}
     figure = Figure((WIDTH, 3.2), layout="constrained")
     curves, errors = figure.subplots(1, 2, width_ratios=[3, 2])
     for size, p in sorted(set(zip(runs.params.tolist(), runs.p.tolist(), strict=True))):
@@ -128,10 +128,10 @@ def _draw(fit: Fit) -> "Figure":
             curves.plot(
                 line.tokens, fit.law.predict(fit.theta, line), color=colours[size], linestyle=dashes[p]
             )
-    curves.set(
-        xscale="log", xlabel="tokens", ylabel="rise in pretraining loss, nats" if is_forgetting else "loss"
-    )
-    errors.set(xscale="log", xlabel="tokens", ylabel="predicted less observed, % of the loss")
+    curves.set(xlabel="tokens", ylabel="rise in pretraining loss, nats" if is_forgetting else "loss")
+    errors.set(xlabel="tokens", ylabel="predicted less observed, % of the loss")
+    for panel in (curves, errors):
+        log_x(panel, runs.tokens.tolist())
     errors.axhline(0, color=GREY, linewidth=0.6, zorder=0)
     shown = sizes[:: -(-len(sizes) // 8)]
     legend = [

@@ -22,6 +22,7 @@ _NAMES = {
     "base_loss": ("base_loss",),
 }
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-", "–", "—", "inf"}
+_TOTALS = {"total", "totals", "grandtotal", "sum", "average", "mean"}
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 Rows = list[tuple[str, dict[str, Any]]]
 
@@ -141,6 +142,16 @@ def _quantity(key: str, cell: Any, decimal: str, place: str) -> float:
     return value
 
 
+def _without_totals(rows: Rows, warnings: list[str]) -> Rows:
+    """Leave out the sums and averages that a spreadsheet puts under the runs."""
+    end = len(rows)
+    while end and any(fold(_text(cell)).rstrip(":") in _TOTALS for cell in rows[end - 1][1].values()):
+        end -= 1
+    if 0 < end < len(rows):
+        warnings.append(f"Left out the totals from {rows[end][0]} on.")
+    return rows[: end or None]
+
+
 def _choose_rows(table: Table, where: Sequence[str], decimal: str, warnings: list[str]) -> Rows:
     wanted: dict[str, list[str]] = {}  # one column's values are alternatives
     for condition in where:
@@ -156,7 +167,7 @@ def _choose_rows(table: Table, where: Sequence[str], decimal: str, warnings: lis
             return math.isclose(number, other, rel_tol=1e-12)
         return _text(cell).casefold() == value.casefold()
 
-    rows = table.rows
+    rows = _without_totals(table.rows, warnings)
     for column, values in wanted.items():
         for value in values:
             if not any(same(row.get(column), value) for _, row in rows):

@@ -51,7 +51,8 @@ def plan_units(config: MemorizeConfig, folder: StudyFolder, model: Any, tokenize
     last: dict[str, Unit] = {}
     chosen: dict[str, tuple[list[Item], int]] = {}
     for method in config.methods:
-        parent, treatments = None, config.treatments(method)
+        parent: Unit | None = None
+        treatments = config.treatments(method)
         for number, treatment in enumerate(treatments, 1):
             history = [step.model_dump(mode="json", exclude_defaults=True) for step in treatments[:number]]
             name, key = (
@@ -60,14 +61,12 @@ def plan_units(config: MemorizeConfig, folder: StudyFolder, model: Any, tokenize
             )
             if key not in chosen:
                 assert treatment.data
-                earlier = {e.prompt for unit in (parent.history if parent else []) for e in unit.examples}
+                earlier = {e.prompt for step in parent.history for e in step.examples} if parent else set()
                 chosen[key] = _choose(treatment.data, number, earlier, config.seed, model, tokenizer)
             parent = units.setdefault(name, Unit(name, number, treatment, parent, *chosen[key]))
         assert parent
         last[method.name] = parent
-    for settings in {
-        u.treatment.lora.model_dump_json(): u.treatment.lora for u in units.values() if u.treatment.lora
-    }.values():
+    for settings in filter(None, (unit.treatment.lora for unit in units.values())):
         with lora_adapter(model, settings, 0, merge=False):  # names a missing package or module now
             pass
     _add_rows(list(units.values()), config, folder, model, tokenizer)

@@ -55,7 +55,8 @@ def _measured(result: dict[str, list]) -> dict[str, Any]:
 def summarise(outcome: Outcome, logs: dict[str, Path]) -> dict[str, Any]:
     """Return what `study memorize --json` prints. Differences are from the first method."""
     reference = outcome.results[next(iter(outcome.methods.values())).name]["stages"][0]["right"]
-    methods, warnings = [], []
+    methods: list[dict[str, Any]] = []
+    warnings = []
     for name, last in outcome.methods.items():
         results = [outcome.results[unit.name] for unit in last.history]
         learned, final = results[0]["stages"][0]["right"], results[-1]["stages"]

@@ -73,9 +73,7 @@ def _run_unit(
         lora_adapter(model, lora, seed, merge=True) if lora else nullcontext(),
     ):
         stage = MemorizeStage(config, unit, model, tokenizer, writer)
-        stage.title = (
-            title.replace("{", "(").replace("}", ")").replace("[", "(").replace("]", ")")
-        )  # not markup
+        stage.title = "".join(filter(str.isprintable, title))
         steps = train(stage.engine, stage, seed, stage.begin())
     if unit.number < len(config.stages):
         with replacing(folder.path(unit.name) / WEIGHTS) as scratch:

@@ -1,0 +1,143 @@
+import csv
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+from factcurve.studies.forgetting import data, run
+from factcurve.studies.forgetting.config import ForgettingConfig
+from factcurve.studies.forgetting.stage import FinetuningStage
+from factcurve.studies.sources import load_study
+from fictional_knowledge import InputError
+from tests.tiny import VOCABULARY, tiny_model, tiny_tokenizer, words
+
+ONE_RUN = ("models=[{name: small}]", "grid={tokens: 192, p: 0.25}")
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("forgetting"), random.Random(0)
+    for name, layers in (("small", 1), ("large", 2)):
+        tiny_model(num_hidden_layers=layers).save_pretrained(folder / name)
+        tiny_tokenizer().save_pretrained(folder / name)
+    (folder / "domain.txt").write_text("".join(words(rng, 20, 40) + "\n" for _ in range(40)))
+    np.save(folder / "pool.npy", np.random.default_rng(0).integers(VOCABULARY, size=1200))
+    config = {
+        "out": "out",
+        "models": [{"name": "small"}, {"name": "large"}],
+        "domain": {"path": "domain.txt"},
+        "pretraining": {"source": "model"},
+        "seq_len": 12,
+        "grid": {"tokens": [50, 96], "p": [0, 0.5], "anchor": 10},
+        "train": {"batch_size": 8, "lr": 0.03, "device": "cpu"},
+        "held_out": {"domain_tokens": 96, "pretraining_tokens": 192},
+        "search": {"checks_per_epoch": 1, "patience": 2, "max_epochs": 20},
+    }
+    (folder / "study.yaml").write_text(yaml.safe_dump(config))
+    return folder / "study.yaml"
+
+
+def run_grid(study, out, *overrides):
+    config = load_study(ForgettingConfig, study, overrides, out)
+    with run.open_folder(config) as folder:
+        return config, list(run.run_grid(config, folder))
+
+
+def test_the_grid_writes_a_table_that_fit_law_reads(cli, study):
+    rows, path = cli("study", "forgetting", study, "--json").json["runs"], study.with_name("out") / "runs.csv"
+    assert [(r["tokens"], r["p"], r["anchor"]) for r in rows] == [
+        (d, *m) for d in (48, 96) for m in ((0, 0), (0.5, 0), (0, 10))
+    ] * 2
+    assert rows[0]["params"] == sum(p.numel() for p in tiny_model(num_hidden_layers=1).parameters())
+    assert rows[0]["params"] - rows[0]["non_embedding_params"] == 2 * VOCABULARY * 32
+    assert rows[0]["loss"] != rows[2]["loss"]  # the anchor acts
+    with open(path, newline="") as file:
+        assert [float(row["loss"]) for row in csv.DictReader(file)] == pytest.approx(
+            [row["loss"] for row in rows]
+        )
+    for law, column in (("forgetting", "loss"), ("finetuning", "finetuning_loss")):
+        found = cli("fit-law", law, path, "--resamples", 0, "--json").json
+        assert (found["runs"], found["columns"]["loss"]) == (8, column)
+    assert (path.parent / "report/u-curves.png").exists()
+
+
+def test_a_run_against_a_plain_training_loop(study, tmp_path):
+    config, (found,) = run_grid(study, tmp_path, *ONE_RUN, "pretraining={path: pool.npy}", "pool_tokens=24")
+    domain = data.domain_rows(config, tiny_tokenizer(), VOCABULARY)
+    pool = data.pretraining_file_rows(config, tiny_tokenizer(), VOCABULARY)
+    assert len(pool.train) == 2
+    for split in (domain, pool):
+        assert not set(map(tuple, split.train)) & set(map(tuple, split.held_out))
+    model, mixture = tiny_model(num_hidden_layers=1), data.mixture_of(config, config.cells()[0], 2)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.03, (0.9, 0.95), weight_decay=0)
+
+    def loss(rows):
+        return model(ids := torch.from_numpy(np.array(rows)), labels=ids).loss
+
+    losses = []
+    for step in range(found.curve[-1][0] + 1):
+        losses.append((loss(domain.held_out).item(), loss(pool.held_out).item()))
+        loss([(domain, pool)[source].train[row] for source, row in mixture.rows(step)]).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    steps = [step for step, _ in found.curve]
+    best, row = min(steps, key=losses.__getitem__), found.row
+    assert (row["step"], row["minimum"]) == (best, "found") and best == steps[-3] > 0
+    assert (row["finetuning_loss"], row["loss"], row["base_loss"]) == pytest.approx(
+        (*losses[best], losses[0][1]), abs=2e-3
+    )
+    assert (
+        row["pretraining_rows"] == sum(source for step in range(best) for source, _ in mixture.rows(step)) > 2
+    )
+
+
+def test_a_killed_run_resumes_and_the_grid_can_grow(study, tmp_path, monkeypatch):
+    _, (whole,) = run_grid(study, tmp_path / "whole", *ONE_RUN)
+    after_update, made, last = FinetuningStage.after_update, [], whole.curve[-1][0]
+
+    def dying(self, done, *rest):
+        made.append(done)
+        if done == last and made.count(last) == 1:  # past the minimum, whose weights die with the process
+            raise KeyboardInterrupt
+        return after_update(self, done, *rest)
+
+    monkeypatch.setattr(FinetuningStage, "after_update", dying)
+    with pytest.raises(KeyboardInterrupt):
+        run_grid(study, tmp_path / "cut", *ONE_RUN, "train.checkpoint_every=1")
+    assert run_grid(study, tmp_path / "cut", *ONE_RUN)[1] == [whole]
+    assert made == [*range(1, last + 1), last]
+    _, (new, old) = run_grid(study, tmp_path / "cut", *ONE_RUN, "grid.tokens=[24, 192]")
+    assert old == whole and len(made) == last + 1 + new.curve[-1][0]
+
+
+def test_rewarming_moves_the_base_loss_alone_and_a_short_run_says_so(study, tmp_path):
+    short = (*ONE_RUN, "search.max_epochs=1")
+    (plain,), (warm,) = (run_grid(study, tmp_path / str(n), *short, f"rewarm_steps={n}")[1] for n in (0, 2))
+    assert warm.row["loss"] == plain.row["loss"] and warm.row["base_loss"] != plain.row["base_loss"]
+    assert plain.row["minimum"] == "not reached"
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("grid.p=[0, 5]", "grid.p.1"),
+        ("grid.tokens=5", "less than one row"),
+        ("grid.tokens=100000", "domain has .* rows of 12 tokens, and the study needs 8,341"),
+        ("grid.anchor=100", "overshoot"),
+        ("domain.path=absent.txt", "domain.path: no file matches"),
+        ("models.1.name=./absent", "does not exist"),
+    ],
+)
+def test_mistakes_are_named_before_any_training(study, tmp_path, override, message):
+    with pytest.raises(InputError, match=message):
+        run_grid(study, tmp_path, override)
+    assert not (tmp_path / "units").exists()
+
+
+def test_the_shipped_recipe_loads():
+    config = load_study(ForgettingConfig, Path(__file__).parents[3] / "data/forgetting.yaml")
+    assert {0, 0.01} <= {cell.p for cell in config.cells()} and any(cell.anchor for cell in config.cells())

@@ -1,0 +1,202 @@
+import csv
+import json
+import random
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import yaml
+
+from factcurve.studies.memorize import results, run
+from factcurve.studies.memorize.config import Data, MemorizeConfig
+from factcurve.studies.memorize.data import candidates
+from factcurve.studies.memorize.plan import plan_units
+from factcurve.studies.memorize.stage import MemorizeStage
+from factcurve.studies.sources import load_study
+from fictional_knowledge import InputError
+from probes import read_log
+from tests.tiny import WORDS, tiny_model, tiny_tokenizer, words
+
+REMIX = {"name": "<b>remix", "stages": {1: {"random_words": 0.5}, 2: {"generic_text": 1.5, "replay": 0.5}}}
+METHODS = [{"name": "none"}, {"name": "held", "stages": {2: {"ewc": 10, "kl": 5}}}, REMIX]
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("memorize"), random.Random(0)
+    tiny_model().save_pretrained(folder / "model")
+    tiny_tokenizer().save_pretrained(folder / "model")
+    (folder / "qa.csv").write_text("q,a\n" + "".join(f"{WORDS[n]},{WORDS[-1 - n]}\n" for n in range(20)))
+    (folder / "text.txt").write_text("".join(words(rng, 8, 20) + "\n" for _ in range(20)))
+    data = {"path": "qa.csv", "prompt": "q", "answer": "a", "template": "{prompt} is", "count": 6}
+    config = {
+        "out": "out",
+        "model": {"name": "model"},
+        "train": {"batch_size": 9, "lr": 0.01, "device": "cpu"},
+        "stages": [{"data": data, "epochs": 30}, {"data": data, "epochs": 20}],
+        "mixing": {"words": 3, "text": {"path": "text.txt"}},
+        "methods": METHODS,
+    }
+    (folder / "study.yaml").write_text(yaml.safe_dump(config))
+    return folder / "study.yaml"
+
+
+def run_study(study, out, *overrides):
+    config = load_study(MemorizeConfig, study, overrides, out)
+    with run.open_folder(config) as folder:
+        return run.run_study(config, folder)
+
+
+def plan(study, out, *overrides, model=None):
+    config = load_study(MemorizeConfig, study, overrides, out)
+    with run.open_folder(config) as folder:
+        return plan_units(config, folder, model or tiny_model(), tiny_tokenizer())
+
+
+def test_the_whole_study(cli, study, tmp_path):
+    out = study.with_name("out")
+    none, held, remix = cli("study", "memorize", study, "--json").json["methods"]
+    assert none["learned"]["value"] == none["new_stage"]["value"] == 1 > none["retention"]["value"]
+    assert held["logprob"]["value"] > none["logprob"]["value"] < remix["logprob"]["value"]
+    assert none["stages"][0]["unit"] == held["stages"][0]["unit"] != remix["stages"][0]["unit"]
+    assert len(list(out.glob("units/stage*"))) == 5 and not list(out.glob("units/*/checkpoints"))
+
+    log = read_log(remix["log"])
+    assert log.steps.tolist() == list(range(30 + 40 + 1)) and log.meta["stage_ends"] == [30, 70]
+    assert log.logprob[-1].mean() == pytest.approx(remix["logprob"]["value"], abs=1e-4)
+    assert [sum(low <= i.step < high for i in log.injections) for low, high in ((0, 30), (30, 70))] == [
+        6 * 30,
+        3 * 20,
+    ]
+    with open(out / "report/examples.csv", newline="") as file:
+        right = [
+            int(row["right"])
+            for row in csv.DictReader(file)
+            if (row["method"], row["stage"]) == ("held", "1")
+        ]
+    assert np.mean(right) == held["retention"]["value"]
+    assert "&lt;b&gt;remix" in (page := (out / "report/report.html").read_text()) and "<b>" not in page
+
+    changed = cli("study", "memorize", study, "--set", "train.lr=0.02")
+    assert changed.code == 2 and "train.lr (was 0.01, now 0.02)" in changed.err
+
+    # The model that stage 1 left knows its six examples, so a study that starts from it passes them over.
+    model = tiny_model()
+    safetensors.torch.load_model(model, out / "units" / none["stages"][0]["unit"] / "weights.safetensors")
+    first = plan(study, tmp_path, model=model)["none"].history[0]
+    assert (first.known, [e.prompt for e in first.examples]) == (6, [f"{word} is" for word in WORDS[6:12]])
+
+
+def test_what_each_stage_trains_on(study, tmp_path):
+    first, second = plan(study, tmp_path)["<b>remix"].history
+    assert [e.prompt for e in first.examples + second.examples] == [f"{word} is" for word in WORDS[:12]]
+    assert [len(rows) for rows in (first.mixed, first.replayed, second.mixed, second.replayed)] == [
+        3,
+        0,
+        9,
+        3,
+    ]
+    assert all(len(e.answer.split()) == 3 and e.answer in e.prompt for e in first.mixed)
+    text = study.with_name("text.txt").read_text()
+    assert all(" ".join([*e.prompt.split()[3:6], e.answer]) in text for e in second.mixed)
+    assert all(first.examples[number] == example for number, example in second.replayed)
+
+
+@pytest.mark.parametrize("treatment", ["{ewc: 10, kl: 1, replay: 0.5}", "{lora: {rank: 2}}"])
+def test_a_killed_third_stage_resumes_to_the_same_numbers(study, tmp_path, monkeypatch, treatment):
+    if "lora" in treatment:
+        pytest.importorskip("peft")
+    stages = [
+        {"data": {"source": source, "count": 2}, "epochs": 2}
+        for source in ("key-value", "facts", "arithmetic")
+    ]
+    stages[2]["epochs"] = 5
+    settings = [
+        f"stages={json.dumps(stages)}",
+        f"methods=[{{name: a, stages: {{3: {treatment}}}}}]",
+        "train.checkpoint_every=3",
+    ]
+    whole = run_study(study, tmp_path / "whole", *settings)
+    after_update, made = MemorizeStage.after_update, []
+
+    def dying(self, done, *rest):
+        made.append(done)
+        if made.count(5) == 1 and done == 5:
+            raise KeyboardInterrupt
+        return after_update(self, done, *rest)
+
+    monkeypatch.setattr(MemorizeStage, "after_update", dying)
+    with pytest.raises(KeyboardInterrupt):
+        run_study(study, tmp_path / "cut", *settings)
+    assert run_study(study, tmp_path / "cut", *settings).results == whole.results
+    assert made == [1, 2, 1, 2, 1, 2, 3, 4, 5, 4, 5]
+    last = whole.methods["a"].name
+    assert list(whole.results[last]["probes"]) == ["reverse recall", "selective recall", "recall then edit"]
+    logs = [read_log(tmp_path / name / "units" / last / "log.h5") for name in ("whole", "cut")]
+    assert np.array_equal(logs[0].logprob, logs[1].logprob)
+
+
+@pytest.mark.parametrize(("stop", "reason"), [("{loss: 3, times: 2}", "loss"), ("{accuracy: 1}", "accuracy")])
+def test_a_stage_stops_by_its_rule(study, tmp_path, stop, reason):
+    outcome = run_study(study, tmp_path, f"stop={stop}", "methods=[{name: none}]", "stages.1.epochs=1")
+    name = outcome.methods["none"].parent.name
+    result, losses = outcome.results[name], read_log(tmp_path / "units" / name / "log.h5").train["loss"]
+    assert result["stopped_by"] == reason and result["steps"] == len(losses) < 30
+    assert (losses < 3).sum() == 2 if reason == "loss" else all(result["stages"][0]["right"])
+
+
+def test_the_manipulation_probes_follow_from_the_pairs():
+    items = list(candidates(Data(source="key-value", count=10), 0))[:10]
+    values = {
+        re.fullmatch(r"The value of key ([a-z0-9]{8}) is", i.example.prompt)[1]: i.example.answer
+        for i in items
+    }
+    for key, item in zip(values, items, strict=True):
+        reverse, selective, edit = (example for _, example in item.probes)
+        assert values[key] in reverse.prompt and reverse.answer == key
+        first, second, which = re.fullmatch(
+            r"The keys are (\w+) and (\w+)\..* the (\w+) key is", selective.prompt
+        ).groups()
+        assert selective.answer == values[first if which == "first" else second] == values[key]
+        assert (
+            key in edit.prompt
+            and edit.answer == re.search(r"to (\w),", edit.prompt)[1] + values[key][1:] != values[key]
+        )
+
+
+def test_intervals_against_published_values_and_by_their_coverage():
+    found = results.share([True] * 81 + [False] * 182)  # Newcombe (1998), table I
+    assert (found["low"], found["high"]) == pytest.approx((0.2553, 0.3662), abs=1e-4)
+    cells = np.random.default_rng(0).choice(
+        4, (1000, 64), p=[0.4, 0.25, 0.05, 0.3]
+    )  # neither, first, second, both
+    intervals = [results.paired_difference(row % 2 == 1, row >= 2) for row in cells]
+    assert 0.93 < np.mean([found["low"] <= 0.2 <= found["high"] for found in intervals]) < 0.97
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("methods.0.stages={3: {kl: 1}}", "names stage 3, but there are 2"),
+        ("methods.0.stages={1: {replay: 0.1}}", "nothing to replay"),
+        ("methods.0.stages={2: {ewk: 1}}", "did you mean 'ewc'"),
+        ("methods.1.name=NONE", "given twice"),
+        ("stages.1.data.count=15", "has 14 examples to train on, but needs 15"),
+        ("stages.0.data={source: key-value}", "needs a `count`"),
+        ("mixing.words=30", "gives 0 pieces of 60 words"),
+    ],
+)
+def test_mistakes_are_named_before_any_training(study, tmp_path, override, message):
+    with pytest.raises(InputError, match=message):
+        run_study(study, tmp_path, override)
+    assert not (tmp_path / "units").exists()
+
+
+def test_the_shipped_recipe_has_every_method():
+    config = load_study(MemorizeConfig, Path(__file__).parents[3] / "data/memorize.yaml")
+    used = {
+        key for m in config.methods for t in m.stages.values() for key in t.model_dump(exclude_defaults=True)
+    }
+    assert used >= {"random_words", "generic_text", "replay", "ewc", "kl", "lora"}
