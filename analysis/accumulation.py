@@ -33,7 +33,7 @@ class Accumulation:
     peak_step: int
     room: float  # a log probability cannot pass 0
     oldest: int = 0  # the age of the oldest trace that was fitted, in steps
-    error: float = 0.0  # root mean square, of the fit
+    misfit: float = 0.0  # root mean square, as a share of the largest gain
 
     def trace(self, ages: np.ndarray) -> np.ndarray:
         """`ages` broadcasts against (draws, 1, 1)."""
@@ -143,7 +143,7 @@ def fit_accumulation(corrector: Corrector, room: float) -> Accumulation | None:
         np.tile(best, (len(seen) - 1, 1)), np.where(np.isnan(seen[1:]), seen[0], seen[1:]), 14
     )
     found = model(np.vstack([best, resampled]))
-    return replace(found, oldest=int(steps[-1]), error=size * math.sqrt(errors.min()))
+    return replace(found, oldest=int(steps[-1]), misfit=math.sqrt(errors.min()))
 
 
 def _linearise(

@@ -12,7 +12,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from analysis.bootstrap import estimate, nanmean
 from analysis.comparison import Comparison
@@ -93,6 +93,8 @@ def _legend(figure: Figure, kinds: Sequence[str], **others: dict[str, Any]) -> N
 
 def _log_x(panel: Axes) -> None:
     panel.set_xscale("log")
+    low, high = panel.dataLim.intervalx
+    panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 60 * low else (1,)))
     panel.xaxis.set_major_formatter(FuncFormatter(lambda value, _: amount(value)))
     panel.xaxis.set_minor_formatter(NullFormatter())
 

@@ -1,5 +1,6 @@
 """The results in plain words. Each sentence follows from an interval; none claims more than it."""
 
+import math
 from collections import Counter
 
 from analysis.comparison import Comparison
@@ -15,7 +16,7 @@ def _range(found: Estimate) -> str:
 
 
 def _name(group: Group) -> str:
-    return f"the {group.kind} probes of {group.arm}"
+    return f"the {group.arm} arm's {group.kind} probes"
 
 
 def _clear(contrast: Contrast) -> bool:
@@ -32,7 +33,7 @@ def _learning(result: Analysis, lead: Group, side: str) -> list[str]:
             + (f" These cannot be told from them: {', '.join(unclear)}." if unclear else "")
         )
     if (gain := lead.get(f"{side}effectivity")).known:
-        sentence = f"One encounter helped {_name(lead)} most: by {_range(gain)} {unit(result)}"
+        sentence = f"The largest gain from one encounter is on {_name(lead)}: {_range(gain)} {unit(result)}"
         sentences.append(
             f"{sentence}, net of drift and noise. The paper's measure gives {number(lead.raw.effectivity.value)}, "
             f"and {number(lead.get('control_effectivity').value)} on facts that were never shown."
@@ -87,27 +88,30 @@ def _contrasts(result: Analysis, lead: Group, side: str) -> list[str]:
             item.within == lead.arm and item.first == "memorization" and item.metric.endswith("effectivity")
         )
         if (arms or kinds) and item.metric in (f"{side}effectivity", f"{side}decay_constant"):
+            where = f"On {item.within} probes" if arms else f"In the {item.within} arm"
             what = "gain" if "effectivity" in item.metric else "rate of forgetting"
             if _clear(item):
-                sentences.append(f"Within {item.within}, {_difference(item)}.")
+                sentences.append(f"{where}, {_difference(item)}.")
             elif item.difference.low <= item.difference.high:
-                sentences.append(
-                    f"Within {item.within}, {item.first} and {item.second} do not clearly differ in {what}."
-                )
+                sentences.append(f"{where}, {item.first} and {item.second} do not clearly differ in {what}.")
     return sentences[:6]
 
 
 def _threshold(found: Thresholds, lead: Group) -> list[str]:
     sentences = []
-    for own in found.groups:
-        if (own.arm, own.kind) == (lead.arm, lead.kind) and own.interval_steps.known and (own.times or 0) > 1:
-            start = (
-                f"For {own.times} encounters to leave {found.gain:.2f} on {_name(lead)}, the model predicts"
-            )
+    own = next(group for group in found.groups if (group.arm, group.kind) == (lead.arm, lead.kind))
+    longest, goal = own.interval_steps, f"to leave a gain of {found.gain:.2f} on {_name(lead)}"
+    if (own.times or 0) > 1 and not math.isnan(longest.value):
+        if own.undetermined or math.isinf(longest.value):
             sentences.append(
-                f"{start} that they must come at most {amounts(own.interval_steps)} steps apart."
-                if own.interval_steps.value
-                else f"{start} that no interval is short enough."
+                f"This run cannot say how close together {own.times} encounters must come {goal}."
+            )
+        elif longest.value == 0:
+            sentences.append(f"At any interval, {own.times} encounters are predicted to be too few {goal}.")
+        else:
+            steps = amounts(longest, "none", "any")
+            sentences.append(
+                f"{own.times} encounters must come at most {steps} steps apart {goal}, by the model."
             )
     sentences += [
         f"Across the {sweep.regime} arms, the gain left on {sweep.kind} probes falls to {found.gain:.2f} at a "

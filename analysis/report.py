@@ -99,8 +99,8 @@ def write_report(result: Analysis, out_dir: str | Path) -> Path:
         "Details": [*wording.detail_tables(result), *([controls] if controls.rows else [])],
     }
     meta = dict(result.meta)
-    config = meta.pop("config", None)
     meta.pop("warnings", None)
+    nested = {key: meta.pop(key) for key in list(meta) if isinstance(meta[key], dict)}
     return _write(
         Path(out_dir),
         ANALYSIS,
@@ -111,8 +111,8 @@ def write_report(result: Analysis, out_dir: str | Path) -> Path:
         findings=analysis_findings(result, found),
         sections={name: own for name, own in sections.items() if own},
         warnings=[*result.warnings, *tables.threshold_notes(found)],
-        settings=_flat(export.settings_object(result)) | _flat(meta),
-        config=config and json.dumps(config, indent=2, ensure_ascii=False, default=str),
+        settings={f"run: {key}": value for key, value in meta.items()} | export.settings_object(result),
+        config=nested and json.dumps(nested, indent=2, ensure_ascii=False, default=str),
         facts=_facts(result),
     )
 
@@ -135,16 +135,6 @@ def write_comparison(found: Comparison, results: Sequence[Analysis], out_dir: Pa
         config=None,
         facts=None,
     )
-
-
-def _flat(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
-    flat: dict[str, str] = {}
-    for key, value in values.items():
-        if isinstance(value, dict):
-            flat |= _flat(value, f"{prefix}{key}.")
-        elif value is not None:
-            flat[f"{prefix}{key}"] = str(value)
-    return flat
 
 
 def _facts(result: Analysis) -> dict[str, Any] | None:

@@ -46,9 +46,9 @@ def threshold_tables(found: Thresholds) -> list[Table]:
         [
             *names(g),
             amounts(g.encounters_needed, infinite="never") if corpus else str(g.times or NONE),
-            amounts(g.interval_steps, "none", "any"),
-            amounts(g.interval_tokens, "none", "any"),
-            number(g.decades_beyond_data, 1),
+            "undetermined" if g.undetermined else amounts(g.interval_steps, "none", "any"),
+            NONE if g.undetermined else amounts(g.interval_tokens, "none", "any"),
+            NONE if g.undetermined else number(g.decades_beyond_data, 1),
         ]
         for g in groups
     ]
@@ -120,7 +120,8 @@ def thresholds_object(found: Thresholds) -> dict[str, Any]:
     data = {"format_version": FORMAT_VERSION} | plain(found)
     # JSON has no infinity, so say in words what a null or a 0 stands for.
     for group, entry in zip(found.groups, data["groups"], strict=True):
-        entry["status"] = _status(group.interval_steps, "never_reached", "always_reached")
+        status = _status(group.interval_steps, "never_reached", "always_reached")
+        entry["status"] = "undetermined" if group.undetermined else status
     for sweep, entry in zip(found.sweeps, data["sweeps"], strict=True):
         for name in ("measured", "predicted"):
             entry[f"{name}_status"] = _status(getattr(sweep, f"{name}_steps"), "below_range", "above_range")

@@ -21,6 +21,7 @@ from fictional_knowledge.errors import InputError, did_you_mean
 DOUBLING = math.log(2)
 LONGEST = 1e9  # steps; an interval past this counts as unbounded
 MAX_PREDICTIONS = 200
+POOR_FIT = 0.12
 UNKNOWN = Estimate()
 
 
@@ -49,6 +50,11 @@ class GroupThreshold:
     model: dict[str, Estimate] | None = None
     predictions: tuple[Prediction, ...] = ()
     notes: tuple[str, ...] = ()
+
+    @property
+    def undetermined(self) -> bool:
+        """Whether the data allow both that no interval reaches the gain and that every one does."""
+        return self.interval_steps.low == 0 and math.isinf(self.interval_steps.high)
 
 
 @dataclass(frozen=True)
@@ -217,10 +223,20 @@ def _group_threshold(
         notes.append("Without controls, the prediction takes drift for learning or forgetting.")
     if group.encounters == 1 and (corpus_steps or max(counts) > 1):
         notes.append("One encounter shows nothing of saturation, so gains from many are probably too high.")
-    if longest.value == 0:
-        notes.append("No interval reaches the gain. Ask for a smaller --gain, or more encounters.")
+    if model.misfit > POOR_FIT:
+        notes.append(
+            "The model fits this curve poorly, or the curve is noisy, so take its predictions as rough."
+        )
     beyond = _beyond(model, corpus_steps or longest.value * max(counts))
-    if beyond > 1 or math.isinf(longest.value):
+    if longest.low == 0 and math.isinf(longest.high):
+        notes.append(
+            "The data do not bound the threshold. It needs more facts, or a longer run after the injections."
+        )
+    elif longest.value == 0:
+        notes.append("No interval reaches the gain. Ask for a smaller --gain, or more encounters.")
+    elif math.isinf(longest.value):
+        notes.append("The run shows too little forgetting to set a longest interval.")
+    elif beyond > 1:
         notes.append(
             "The prediction follows traces over a decade past the data; its interval assumes the law."
         )
@@ -240,7 +256,7 @@ def _group_threshold(
         decades_beyond_data=beyond,
         encounters_needed=needed,
         model={name: estimate(getattr(model, name)) for name in ("height", "scale", "decay", "delay")}
-        | {"peak_step": Estimate(model.peak_step), "fit_rmse": Estimate(model.error)},
+        | {"peak_step": Estimate(model.peak_step), "misfit": Estimate(model.misfit)},
         predictions=tuple(predict(model, *case) for case in cases),
         notes=tuple(notes),
     )

@@ -1,7 +1,7 @@
 """The speed of `factcurve analyze`, and the coverage of its intervals. Run it from the repository's root.
 
 python -m benchmarks.analyze speed [--log RELEASED.json] [--steps 2500]
-python -m benchmarks.analyze scaling [--steps 1100]
+python -m benchmarks.analyze scaling [--steps 300]
 python -m benchmarks.analyze coverage [--sizes 6/6 40/10] [--runs 200]
 """
 
@@ -92,9 +92,7 @@ def main() -> None:
             print(f"json.load alone: {float(printed):.2f} s, {memory:,.0f} MB")
             print(f"ratio of times: {analyze(args.log or path, [])[0] / float(printed):.2f}")
         elif args.what == "scaling":
-            small, large = (
-                analyze(path, write_log(path, args.steps or 1100, facts)) for facts in (130, 1300)
-            )
+            small, large = (analyze(path, write_log(path, args.steps or 300, facts)) for facts in (130, 1300))
             print(
                 f"ten times the probes: {large[0] / small[0]:.1f}× the time, {large[1] / small[1]:.1f}× the memory"
             )

@@ -29,7 +29,8 @@ function chart(fact) {
     line(`M50 10V170M50 ${y(0)}H600`, "#888"), line(fact.injections.map((step) => `M${x(step)} 10V170`).join(""), "#ccc"),
     label(fixed(high), 45, 16, "end"), label(fixed(low), 45, 170, "end"), label("0", 50, 188, "middle"),
     label("gain against step; grey lines are injections", 325, 188, "middle"), label(String(Math.round(last)), 600, 188, "middle"));
-  Object.entries(fact.curves).forEach(([kind, curve], order) => {
+  Object.keys(STYLES).filter((kind) => kind in fact.curves).forEach((kind, order) => {
+    const curve = fact.curves[kind];
     const move = (value, i) => (value === null ? "" : `${i && curve[i - 1] !== null ? "L" : "M"}${x(steps[i])} ${y(value)}`);
     const key = 20 + 18 * order;
     svg.append(line(`${curve.map(move).join("")}M612 ${key}h22`, ...STYLES[kind]), label(kind, 640, key + 4, "start"));

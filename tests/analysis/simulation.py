@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from analysis import Settings, analyze, find_thresholds
+from analysis import Estimate, Settings, analyze, find_thresholds
 from tests.analysis.planted import Planted, planted_log
 
 # Facts differ by a skewed factor, wander on their own and together, and all drift down.
@@ -38,9 +38,8 @@ def measure(facts, controls, seed, resamples, thresholds):
     }
     if thresholds:
         group = find_thresholds(replace(result, groups=(thrice,)), 0.9, intervals=[30]).groups[0]
-        found |= {"longest interval": group.interval_steps} | {
-            "predicted gain": p.gain for p in group.predictions
-        }
+        found["longest interval"] = group.interval_steps
+        found["predicted gain"] = group.predictions[0].gain if group.predictions else Estimate()
     return found
 
 

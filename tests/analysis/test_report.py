@@ -73,7 +73,7 @@ def test_the_page_in_a_browser(page, tmp_path):
         tab.on("request", lambda request: requests.append(request.url))
         tab.goto(alone.as_uri())
         assert tab.locator("h2").first.inner_text() == "Findings"
-        assert f"memorization probes of {ARM}" in tab.inner_text("#findings")
+        assert f"the {ARM} arm's memorization probes" in tab.inner_text("#findings")
         assert tab.evaluate("[...document.images].map(image => image.naturalWidth > 500)") == [True] * 5
         assert tab.locator("tr.fact:visible").count() == 16
         for query in ("12", "zebra", "costs $5"):

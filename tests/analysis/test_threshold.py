@@ -58,6 +58,12 @@ def test_a_corpus_size_sets_the_count(fitted):
     assert needed > 100 and group.encounters_needed.value == pytest.approx(needed, rel=0.05)
 
 
+def test_a_run_without_forgetting_sets_no_threshold_and_says_so():
+    result = analyze(planted_log(every(10, Planted, decay=0), last=100), QUICK)
+    (group,) = find_thresholds(result, 1).groups
+    assert group.interval_steps.value == math.inf and "too little forgetting" in group.notes[-1]
+
+
 def test_a_gain_out_of_reach_has_no_interval(fitted):
     (group,) = find_thresholds(fitted, 5).groups
     assert group.interval_steps.value == 0 and "No interval reaches" in group.notes[0]

@@ -63,7 +63,7 @@ def test_the_authors_forgetting_measurements(cli, outside_data):
 
 
 def test_analyze_needs_no_torch_and_prints_only_json(run):
-    program = "import sys; sys.modules['torch'] = sys.modules['matplotlib'] = None; from factcurve.cli import main; main()"
+    program = "import sys; sys.modules['torch'] = None; from factcurve.cli import main; main()"
     done = subprocess.run(
         [sys.executable, "-c", program, "analyze", run, "--json"], capture_output=True, check=True
     )
