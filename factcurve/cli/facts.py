@@ -4,7 +4,7 @@ import json
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -96,9 +96,7 @@ def _print_problems(problems: Sequence[Problem], show_all: bool) -> None:
         groups.setdefault(problem.problem, []).append(problem)
     shown = problems if show_all else [problem for group in groups.values() for problem in group[:EXAMPLES]]
     say("")
-    print_table(
-        ("fact", "kind", "index", "problem", "detail"), (asdict(problem).values() for problem in shown)
-    )
+    print_table(("fact", "kind", "index", "problem", "detail"), map(astuple, shown))
     counts = [(name, len(group), len({problem.fact for problem in group})) for name, group in groups.items()]
     print_table(("problem", "count", "facts"), sorted(counts, key=lambda row: -row[1]))
     if len(shown) < len(problems):
