@@ -17,7 +17,7 @@ from pydantic import (
 
 from fictional_knowledge.errors import InputError
 from injection.documents import TextUnit
-from injection.schedule import ArmConfig
+from injection.schedule import ArmConfig, shuffle_facts
 from injection.settings import LocalPath, PathOrHubId, Settings, read_settings, validate
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -162,10 +162,16 @@ class RunConfig(Settings):
     corpus: CorpusConfig
     train: TrainConfig
     schedule: Annotated[list[ArmConfig], Field(min_length=1)]
+    assign: Literal["listed", "random"] = "listed"
     probe: ProbeConfig = ProbeConfig()
     engine: EngineConfig = EngineConfig()
     analysis: AnalysisConfig = AnalysisConfig()
     track: Annotated[list[Literal["tensorboard", "wandb"]], one_or_many] = Field(default_factory=list)
+
+    @property
+    def arms(self) -> list[ArmConfig]:
+        """The schedule as it is run: with `assign: random`, its facts are dealt to the arms by the seed."""
+        return shuffle_facts(self.schedule, self.seed) if self.assign == "random" else self.schedule
 
     @property
     def corpus_seed(self) -> int:

@@ -46,7 +46,7 @@ def make_plan(config: RunConfig) -> Plan:
     splicer = Splicer(
         facts,
         tokenizer,
-        config.schedule,
+        config.arms,
         batch_size=train.batch_size,
         seq_len=train.seq_len,
         steps=train.steps,

@@ -1,5 +1,6 @@
 """The schedule: which fact is shown at which step, and in which wording."""
 
+import hashlib
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -76,6 +77,15 @@ class ArmConfig(Settings):
             return []
         every = self.every or 1
         return self.steps or range(self.start, self.start + (self.times or 1) * every, every)
+
+
+def shuffle_facts(schedule: Sequence[ArmConfig], seed: int) -> list[ArmConfig]:
+    """Permute the scheduled facts over all the arms' places, so that no arm is confounded with its facts."""
+    facts = sorted({fact for arm in schedule for fact in arm.facts})
+    # By hash, which no library version can change.
+    shuffled = sorted(facts, key=lambda fact: hashlib.sha256(f"{seed} {fact}".encode()).digest())
+    swap = dict(zip(facts, shuffled, strict=True))
+    return [arm.model_copy(update={"facts": [swap[fact] for fact in arm.facts]}) for arm in schedule]
 
 
 def expand_schedule(schedule: Sequence[ArmConfig], n_facts: int) -> tuple[list[Arm], list[Injection]]:

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from factcurve.cli import analyze, facts, plan, score, study, training
+from factcurve.cli import analyze, facts, plan, score, study, sweep, training
 from factcurve.cli.output import note, warn
 from fictional_knowledge.errors import InputError, RunStopped
 
@@ -19,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # they print local variables, which may hold an API key
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for commands in (training, plan, score, analyze):
+for commands in (training, plan, sweep, score, analyze):
     app.add_typer(commands.app)
 app.add_typer(facts.app, name="facts")
 app.add_typer(study.app)

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import sys
+import warnings
 from collections.abc import Collection, Iterator
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -39,6 +40,8 @@ def import_deepspeed(device: torch.device) -> ModuleType:
         deepspeed = import_extra("deepspeed", "deepspeed")
     # On a CPU it would compile a shared-memory all-reduce, which takes minutes and spins if a rank dies.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # It calls collectives by names that torch has deprecated, which would print twice a step.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     return deepspeed
 
 

@@ -1,0 +1,62 @@
+from collections import Counter
+
+import pytest
+
+from injection import load_config, run
+from injection.config import RunConfig
+from injection.schedule import shuffle_facts
+from probes import read_log
+from tests.logs import assert_same_log
+from tests.tiny import write_run
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    return write_run(tmp_path_factory.mktemp("sweep"), assign="random", analysis={"window": 2})
+
+
+def test_a_sweep_runs_the_grid_pools_seeds_and_reuses_finished_runs(config, tmp_path, cli):
+    out = config.parent / "out"
+    assert cli("sweep", config, "--grid", "train.lr=3e-3", "--seeds", "0-1").code == 0
+    first = out / "train.lr=3e-3/seed-1/log.h5"
+    before = first.stat().st_mtime_ns
+    found = cli("sweep", config, "--grid", "train.lr=3e-3,1.0e-5", "--seeds", "0-1", "--json").json
+    assert first.stat().st_mtime_ns == before
+    assert {(group["label"], group["runs"]) for group in found["groups"]} == {
+        ("train.lr=3e-3", 2),
+        ("train.lr=1e-05", 2),
+    }
+    assert (out / "comparison/comparison.html").exists()
+    alone = run(load_config(config, ["train.lr=1e-5", "seed=1"], out=tmp_path))
+    assert_same_log(out / "train.lr=1e-05/seed-1/log.h5", alone)
+    assert read_log(first).arms != read_log(first.parents[1] / "seed-0").arms
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--grid", "train.seq_len=48,12"], "train.seq_len=12, seed 0: fact"),
+        (["--grid", "train.lrr=1,2"], "did you mean 'lr'"),
+        (["--grid", "train.lr"], "key=value,value"),
+        (["--grid", "train.lr=1,1"], "share a folder"),
+        (["--grid", "seed=1,2"], "use --seeds"),
+        (["--seeds", "one"], "--seeds: cannot read"),
+        (["--seeds", "0-5000"], "limit of 1,000 runs"),
+    ],
+)
+def test_a_mistake_anywhere_in_the_grid_is_found_before_any_run(config, tmp_path, cli, options, message):
+    outcome = cli("sweep", config, "--out", tmp_path / "out", *options)
+    assert outcome.code == 2
+    assert message in outcome.err
+    assert not (tmp_path / "out").exists()
+
+
+def test_random_assignment_keeps_the_arms_sizes_and_favours_no_fact(config):
+    settings: RunConfig = load_config(config)
+    controls = Counter()
+    for seed in range(600):
+        arms = shuffle_facts(settings.schedule, seed)
+        assert [len(arm.facts) for arm in arms] == [2, 2, 1, 1]
+        assert sorted(fact for arm in arms for fact in arm.facts) == list(range(6))
+        controls[arms[-1].facts[0]] += 1
+    assert all(70 < controls[fact] < 130 for fact in range(6))
