@@ -4,16 +4,19 @@ import os
 import shutil
 from pathlib import Path
 
+import safetensors
+
 from fictional_knowledge.errors import InputError
 from injection.checkpoints import checkpoint_steps, read_checkpoint
-from injection.config import load_config
+from injection.config import ModelConfig
 from injection.models import load_model, load_tokenizer
 from injection.runs import CHECKPOINTS, CONFIG
+from injection.settings import read_settings, validate
 
 
 def export_model(run_folder: str | Path, out: str | Path, step: int | None = None) -> int:
     """Write the model and its tokenizer to the new folder `out`, and return the step that was exported."""
-    run_folder, out = Path(run_folder), Path(out).absolute()
+    run_folder, out = Path(run_folder), Path(out).resolve()
     steps = checkpoint_steps(run_folder / CHECKPOINTS)
     if not steps:
         raise InputError(f"{run_folder} holds no checkpoint. Give the `out` folder of a run.")
@@ -24,15 +27,25 @@ def export_model(run_folder: str | Path, out: str | Path, step: int | None = Non
         )
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists already, and is not overwritten. Choose a new folder.")
-    source = load_config(run_folder / CONFIG).model
-    model, state = load_model(source), read_checkpoint(run_folder / CHECKPOINTS, step)
+    # Only this section is read, so the corpus and the facts need not be on this machine.
+    config = run_folder / CONFIG
+    source = validate(ModelConfig, read_settings(config).get("model"), f"{config}: model", run_folder)
+    tokenizer, model = load_tokenizer(source), load_model(source)
+    state = read_checkpoint(run_folder / CHECKPOINTS, step)
     for name, parameter in model.named_parameters():
-        parameter.detach().copy_(state.read(name)["weight"])
+        weight = state.read(name)["weight"]
+        if weight.shape != parameter.shape:
+            raise InputError(
+                f"{source.name} is no longer the model that {run_folder} trained: {name} differs"
+            )
+        parameter.detach().copy_(weight)
     scratch = out.with_name(f".{out.name}.{os.getpid()}.partial")
     try:
         model.save_pretrained(scratch)
-        load_tokenizer(source).save_pretrained(scratch)
+        tokenizer.save_pretrained(scratch)
         scratch.replace(out)
+    except safetensors.SafetensorError as error:  # how it reports a full disk
+        raise InputError(f"cannot write {out}: {error}") from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     return step

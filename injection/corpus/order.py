@@ -1,15 +1,19 @@
 """Which rows of a corpus make up the batch of each step."""
 
 import hashlib
+import logging
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 
 from fictional_knowledge.errors import InputError
+from fictional_knowledge.files import sniff_encoding
 from injection.config import RunConfig
 from injection.corpus.cache import cached
 from injection.corpus.token_files import TokenFile
 
+logger = logging.getLogger("factcurve")
 _FIRST_EPOCH = {"olmo": 0, "olmo-core": 1}
 _IN_MEMORY_ROWS = 2**22
 
@@ -42,16 +46,12 @@ class RowOrder:
         corpus = config.corpus
         self._batch_size, self._seed = config.train.batch_size, config.corpus_seed
         self._name = corpus.order or default_order
-        self._given = _read_indices(corpus.indices, rows) if corpus.indices else None
+        self._given, source = _read_indices(corpus.indices, rows) if corpus.indices else (None, self._name)
         self._rows = rows if self._given is None else len(self._given)
         self._epoch = corpus.epoch
         self._start = corpus.start_row or (corpus.start_step or 0) * self._batch_size
         self._latest: tuple[int, np.ndarray] | None = None
         self.steps_without_repeat = max(0, self._rows - self._start) // self._batch_size
-        ends = (
-            b"" if self._given is None else self._given[: 2**16].tobytes() + self._given[-(2**16) :].tobytes()
-        )
-        source = hashlib.sha256(ends).hexdigest() if ends else self._name
         seed = self._seed if source in _FIRST_EPOCH else None
         self.identity = [source, seed, self._rows, self._epoch, self._start]
 
@@ -76,25 +76,41 @@ class RowOrder:
             return places
         if self._latest is None or self._latest[0] != epoch:
             seed = self._seed + _FIRST_EPOCH[self._name] + self._epoch + int(epoch)
+            self._latest = None  # let go of one order before making the next
             self._latest = epoch, shuffled_rows(self._rows, seed)
         return self._latest[1][places]
 
 
-def _read_indices(path: Path, rows: int) -> np.ndarray:
+def _read_indices(path: Path, rows: int) -> tuple[np.ndarray, str]:
+    """Return the mapped row numbers and their hash."""
     if not path.is_file():
         raise InputError(f"corpus.indices: {path} does not exist")
     with open(path, "rb") as file:
-        has_header = file.read(6) == b"\x93NUMPY"
+        head = file.read(64)
+    sniff_encoding(head, path)  # names a Git LFS pointer
     try:
-        indices = np.load(path, mmap_mode="r") if has_header else np.memmap(path, np.uint32, "r")
-    except ValueError as error:
+        indices = np.load(path, "r") if head.startswith(b"\x93NUMPY") else np.memmap(path, np.uint32, "r")
+    except (ValueError, EOFError, TokenError) as error:
         raise InputError(f"{path} is empty, truncated or not an array of row numbers: {error}") from error
     if indices.ndim != 1 or indices.dtype.kind not in "iu" or not indices.size:
         raise InputError(f"{path} is not a flat array of row numbers")
+    digest, highest, zeros = hashlib.sha256(), 0, 0
     for _, part in TokenFile(path, indices.dtype, indices.size, indices.offset).pieces(whole=True):
         if part.min() < 0 or part.max() >= rows:
             raise InputError(
-                f"{path} names row {part.max()}, but the corpus has {rows:,} rows. "
-                "It was made for other files or another train.seq_len."
+                f"{path} names row {part.min() if part.min() < 0 else part.max()}, but the corpus has {rows:,} "
+                "rows. It was made for other files or another train.seq_len."
             )
-    return indices
+        digest.update(part.astype("<u4").data)
+        highest, zeros = max(highest, int(part.max())), zeros + len(part) - np.count_nonzero(part)
+    if rows > 8 and len(indices) > 8 and 2 * zeros >= len(indices):
+        raise InputError(
+            f"{path}: half of its row numbers or more are 0. It was not written to the end, "
+            "or holds int64 without a header, where OLMo writes uint32."
+        )
+    if 0.9 * highest < len(indices) and highest + 1 < 0.99 * rows - 8:
+        logger.warning(
+            f"{path} orders only the first {highest + 1:,} of the corpus's {rows:,} rows. If OLMo wrote it, "
+            "it was made for other files or another train.seq_len."
+        )
+    return indices, digest.hexdigest()

@@ -1,7 +1,9 @@
 """Memory-mapped files of token ids: OLMo and Dolma `.npy`, and Megatron `.bin` with its `.idx`."""
 
 import hashlib
+import re
 import struct
+import tokenize
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -32,13 +34,17 @@ class TokenFile:
         if count <= 0:
             return np.empty(0, self.dtype)
         offset = self.offset + start * self.dtype.itemsize
-        return np.array(np.memmap(self.path, self.dtype, "r", offset, (count,)))
+        try:
+            with open(self.path, "rb") as file:  # given a path, NumPy would resolve its links for every row
+                return np.array(np.memmap(file, self.dtype, "r", offset, (count,)))
+        except (FileNotFoundError, ValueError) as error:
+            raise InputError(f"{self.path} has been removed or cut short since it was opened") from error
 
     def pieces(self, whole: bool) -> Iterator[tuple[int, np.ndarray]]:
         """Yield (position, ids): all of the file, or eight stretches from its start to its end."""
         size = 2**22 if whole else 2**13
-        spread = np.linspace(0, max(0, self.count - size), 8).astype(np.int64).tolist()
-        for start in range(0, self.count, size) if whole else sorted(set(spread)):
+        spread = [(self.count - size) * part // 7 for part in range(8)]
+        for start in range(0, self.count, size) if whole or self.count <= 8 * size else spread:
             yield start, self.read(start, size)
 
 
@@ -46,8 +52,10 @@ def open_token_file(path: Path, dtype: str | None) -> TokenFile:
     """Open a file of ids. A header decides its dtype; else `dtype`, checked against the content; else that."""
     is_megatron = path.suffix.lower() == ".idx" or path.with_suffix(".idx").exists()
     with open(path, "rb") as file:
-        head = file.read(64)
+        head = file.read(1024)
     sniff_encoding(head, path)  # names a Git LFS pointer
+    if dtype != "uint8" and re.fullmatch(rb"[\t\n\r -~]{32,}", head) and not is_megatron:
+        raise InputError(f"{path} holds text, not token ids. If it was downloaded, it may be an error page.")
     if is_megatron and path.suffix.lower() != ".npy":
         opened = _open_megatron(path.with_suffix(".bin"), path.with_suffix(".idx"))
     elif head.startswith(b"\x93NUMPY"):
@@ -64,7 +72,7 @@ def open_token_file(path: Path, dtype: str | None) -> TokenFile:
 def _open_numpy(path: Path) -> TokenFile:
     try:
         array = np.load(path, mmap_mode="r", allow_pickle=False)
-    except ValueError as error:
+    except (ValueError, EOFError, tokenize.TokenError) as error:
         raise InputError(f"{path} is truncated, or not an array of token ids: {error}") from error
     if array.dtype.kind not in "iu" or array.ndim not in (1, 2) or not array.flags.c_contiguous:
         raise InputError(f"{path} holds {array.dtype} of shape {array.shape}, not token ids in row order")
@@ -73,30 +81,37 @@ def _open_numpy(path: Path) -> TokenFile:
 
 def _open_flat(path: Path, dtype: str | None) -> TokenFile:
     size = path.stat().st_size
-
-    def as_dtype(name: str) -> TokenFile:
-        return TokenFile(path, np.dtype(name), size // np.dtype(name).itemsize)
-
-    def plausible(file: TokenFile) -> bool:
-        small = (ids.min() >= 0 and ids.max() < _PLAUSIBLE_ID for _, ids in file.pieces(whole=False))
-        return size % file.dtype.itemsize == 0 and all(small)
-
-    # Narrow ids read as wide ones are huge, but wide ones read as narrow look fine. So the widest wins.
-    found = next(filter(plausible, map(as_dtype, ("int64", "uint32"))), as_dtype("uint16"))
-    file = as_dtype(dtype) if dtype else found
-    if size % file.dtype.itemsize:
-        raise InputError(f"{path} is truncated: {size:,} bytes are no whole number of {file.dtype.name} ids")
-    if size and file.dtype.itemsize not in (1, found.dtype.itemsize):
+    found = _dtype_of_content(path, size)
+    if size and not (dtype or found):
+        raise InputError(f"{path} reads as zeros, which do not show its dtype. Set `corpus.dtype`.")
+    kind = np.dtype(dtype or found or "uint16")
+    # Bytes look like uint16 ids, so that choice is left to the check against the vocabulary.
+    if found and max(2, kind.itemsize) != np.dtype(found).itemsize:
         raise InputError(
-            f"{path}: corpus.dtype is {dtype}, but the content reads as {found.dtype.name}. "
-            "Correct the dtype, or leave it out."
+            f"{path}: corpus.dtype is {dtype}, but the content reads as {found}. Set corpus.dtype to that."
         )
-    return file
+    if size % kind.itemsize:
+        raise InputError(f"{path} is truncated: {size:,} bytes are no whole number of {kind.name} ids")
+    return TokenFile(path, kind, size // kind.itemsize)
+
+
+def _dtype_of_content(path: Path, size: int) -> str | None:
+    """Narrow ids read as wide ones are huge, but wide ones read as narrow look fine. So the widest wins.
+
+    Distinct values vote, so that neither a few corrupt ids nor a lot of padding decides.
+    """
+    for name in ("int64", "uint32", "uint16"):
+        file = TokenFile(path, np.dtype(name), size // np.dtype(name).itemsize)
+        ids = np.unique(np.concatenate([np.zeros(1, name), *(part for _, part in file.pieces(whole=False))]))
+        ids = ids[ids != 0]
+        if len(ids) and np.mean((ids > 0) & (ids < _PLAUSIBLE_ID)) > 0.75:
+            return name
+    return None
 
 
 def _open_megatron(data: Path, index: Path) -> TokenFile:
-    if not data.exists():
-        raise InputError(f"{index} has no {data.name} beside it")
+    if not (data.exists() and index.exists()):
+        raise InputError(f"a Megatron corpus is a pair of files, but {data} or {index.name} is missing")
     with open(index, "rb") as file:
         head = file.read(_INDEX_HEAD.size)
     magic, version, code, sequences, documents = _INDEX_HEAD.unpack(head.ljust(_INDEX_HEAD.size, b"\0"))
@@ -128,6 +143,16 @@ def check_ids(ids: np.ndarray, start: int, file: TokenFile, vocabulary: int) -> 
         )
 
 
+def _check_width(file: TokenFile, vocabulary: int) -> None:
+    """Ids from a smaller tokenizer pass any check of their range. Their dtype can still give them away."""
+    spare = 1024  # embeddings are often padded
+    if file.path.suffix.lower() in SUFFIXES and file.count and vocabulary > 256**file.dtype.itemsize + spare:
+        raise InputError(
+            f"{file.path} is read as {file.dtype.name}, which cannot hold the model's {vocabulary:,} ids. "
+            "Either corpus.dtype is wrong, or the corpus was made with another tokenizer."
+        )
+
+
 class TokenRows:
     """Files cut into rows as OLMo cuts them: each on its own, and its remainder dropped."""
 
@@ -138,6 +163,7 @@ class TokenRows:
         whole = sum(file.count * file.dtype.itemsize for file in files) <= FULL_SCAN_BYTES
         digest = hashlib.sha256()
         for file in files:
+            _check_width(file, vocabulary)
             digest.update(struct.pack("<Q", file.count))
             for start, ids in file.pieces(whole):
                 check_ids(ids, start, file, vocabulary)

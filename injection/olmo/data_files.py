@@ -7,7 +7,6 @@ from pathlib import Path, PurePosixPath
 from fictional_knowledge.errors import InputError
 
 
-
 def listed_files(listed: list[str], folder: Path) -> list[str]:
     """Return the checkpoint's own list, if all of it is on this machine. Relative paths start from `folder`."""
     where = folder / "config.yaml"

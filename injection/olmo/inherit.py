@@ -26,6 +26,7 @@ _PACKAGED_TOKENIZERS = {
     "allenai_gpt-neox-olmo-dolma-v1_5.json": "allenai/gpt-neox-olmo-dolma-v1_5",
     "allenai_dolma2.json": "allenai/dolma2-tokenizer",
 }
+_Z_LOSS = 1e-4  # ai2-olmo 0.6 saves an auxiliary_loss_multiplier, but its trainer always uses this
 _DATA_OPTIONS = {
     "instance_filter": "leaves highly repetitive rows out of the loss",
     "label_mask_paths": "leaves some tokens out of the loss",
@@ -124,15 +125,22 @@ def _train(folder: Path, saved: SavedConfig, position: Position, given: Section)
         done = position.tokens if scheduler.units == "tokens" else position.step
         warming = scheduler.grad_clip_warmup_factor and done <= (scheduler.grad_clip_warmup_steps or -1)
         if saved.max_grad_norm_ratio or (warming and saved.max_grad_norm):
-            cause = "is adaptive (max_grad_norm_ratio)" if saved.max_grad_norm_ratio else "is still warming up"
+            cause = (
+                "is adaptive (max_grad_norm_ratio)" if saved.max_grad_norm_ratio else "is still warming up"
+            )
             raise InputError(f"{where}: its gradient clipping {cause}. Set train.clip to a fixed norm.")
+    if saved.softmax_auxiliary_loss and saved.auxiliary_loss_multiplier != _Z_LOSS and "z_loss" not in given:
+        logger.warning(
+            f"{where} has auxiliary_loss_multiplier: {saved.auxiliary_loss_multiplier}, which ai2-olmo ignores. "
+            f"This run uses {_Z_LOSS}, as that trainer does. Set train.z_loss to choose."
+        )
     inherited = {
         "lr": optimizer.learning_rate,
         "betas": group.get("betas", optimizer.betas),
         "eps": group.get("eps", optimizer.eps),
         "weight_decay": optimizer.weight_decay,
         "clip": saved.max_grad_norm,
-        "z_loss": (saved.auxiliary_loss_multiplier or 0) if saved.softmax_auxiliary_loss else 0,
+        "z_loss": _Z_LOSS if saved.softmax_auxiliary_loss else 0,
         "loss_denominator": "tokens",
         "batch_size": saved.global_train_batch_size,
         "seq_len": saved.model.max_sequence_length,

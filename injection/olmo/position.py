@@ -70,7 +70,9 @@ def lr_schedule(saved: SavedConfig, position: Position, where: Path, total_given
     warmup = as_step(scheduler.t_warmup)
     # If the batch size has changed, token 0 is not at step 0, where a warm-up here begins.
     if warmup < 0 or (as_step(0) != 0 and position.step < warmup):
-        raise InputError(f"{where}: the schedule counts tokens, and the batch size has changed on the way. {fix}")
+        raise InputError(
+            f"{where}: the schedule counts tokens, and the batch size has changed on the way. {fix}"
+        )
     floor = scheduler.warmup_min_lr
     schedule = {
         "name": _SHAPES[scheduler.name],
@@ -80,7 +82,9 @@ def lr_schedule(saved: SavedConfig, position: Position, where: Path, total_given
     if schedule["name"] == "constant":
         return schedule
     if not total_given:
-        schedule["total_steps"] = as_step(scheduler.t_max) if scheduler.t_max else _end(saved, position, where)
+        schedule["total_steps"] = (
+            as_step(scheduler.t_max) if scheduler.t_max else _end(saved, position, where)
+        )
     return schedule | {"final_ratio": scheduler.alpha_f}
 
 

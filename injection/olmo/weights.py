@@ -81,7 +81,9 @@ def load_model(folder: Path) -> Any:
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     # Through NumPy each part of a fused matrix gets a storage of its own, still without a copy.
-    weights = {name: torch.from_numpy(tensor.float().contiguous().numpy()) for name, tensor in weights.items()}
+    weights = {
+        name: torch.from_numpy(tensor.float().contiguous().numpy()) for name, tensor in weights.items()
+    }
     model.load_state_dict({"lm_head.weight": weights[_EMBEDDING]} | weights, assign=True)
     if config.tie_word_embeddings:
         model.lm_head.weight = model.model.embed_tokens.weight
@@ -180,7 +182,9 @@ def _layout(config: Any) -> Layout:
     keys = width // config.num_attention_heads * config.num_key_value_heads
     outer: Layout = {"wte": {"model.embed_tokens": (vocabulary, width)}}
     block: Layout = {
-        "att_proj": {f"self_attn.{n}_proj": (rows, width) for n, rows in (("q", width), ("k", keys), ("v", keys))},
+        "att_proj": {
+            f"self_attn.{n}_proj": (rows, width) for n, rows in (("q", width), ("k", keys), ("v", keys))
+        },
         "attn_out": {"self_attn.o_proj": (width, width)},
         "ff_proj": {"mlp.up_proj": (inner, width), "mlp.gate_proj": (inner, width)},
         "ff_out": {"mlp.down_proj": (width, inner)},
@@ -212,7 +216,10 @@ def _plain_names(names: Iterable[Any]) -> list[str]:
 def _convert(tensors: dict[str, Any], layout: Layout, path: Path) -> dict[str, torch.Tensor]:
     """Split and rename one tensor for each of OLMo's parameters. None may be missing or left over."""
     mismatch = f"{path} does not fit the config.yaml beside it"
-    for word, names in (("lacks", layout.keys() - tensors.keys()), ("also has", tensors.keys() - layout.keys())):
+    for word, names in (
+        ("lacks", layout.keys() - tensors.keys()),
+        ("also has", tensors.keys() - layout.keys()),
+    ):
         if names:
             raise InputError(f"{mismatch}: it {word} {min(names)}, among {len(names)} such")
     converted = {}
