@@ -86,9 +86,8 @@ def breaks(
         )
     if verify:
         broke, hits = (sum(row["forgotten"] for row in part) for part in (rows, flagged))
-        say(
-            f"The correction {'succeeded' if found['fixed'] else 'failed'}. It broke {broke:,}, {hits:,} of them flagged."
-        )
+        verdict = "succeeded" if found["fixed"] else "failed"
+        say(f"The correction {verdict}. It broke {broke:,}, {hits:,} of them flagged.")
 
 
 @app.command()

@@ -86,7 +86,7 @@ def forecast_logits(
     kept = upstream.kept[rows]
     own = upstream.logits[rows] + torch.einsum("rkt,rt->rk", fix.change[kept], kernel)
     further = fix.answer_logits[rows] + kernel @ fix.answer_change.T
-    no_rival = upstream.columns[kept[:, :1]] == fix.answer
+    no_rival = upstream.columns[kept[:, :1]].eq(fix.answer)
     return torch.cat([own, further.masked_fill(no_rival, -torch.inf)], 1)
 
 

@@ -104,7 +104,7 @@ def tables(summary: Row) -> list[Table]:
             ]
             for row in summary["forecasters"]
         ],
-        f"Means (± standard error) over the {summary['scored_errors']} errors that broke something. Flagging everything "
+        f"Means (± standard error) over the {summary['scored_errors']} errors that broke something. Flagging all "
         f"gives F1 {_percent(summary['flag_all_f1'])}. Rerunning inference takes {seconds['inference']:.2g} s an "
         f"error{cached}. It and the logit forecasters also need the fix, which takes {seconds['fix']:.2g} s.",
     )

@@ -26,7 +26,7 @@ class AsCausal(nn.Module):
         super().__init__()
         self.inner, self._eos = inner, eos
         start = inner.generation_config.decoder_start_token_id
-        self._start = getattr(inner.config, "decoder_start_token_id", None) if start is None else start
+        self._start: Any = getattr(inner.config, "decoder_start_token_id", None) if start is None else start
         if self._start is None:
             raise InputError(f"{inner.name_or_path} does not say which token starts its decoder")
         # A layer of our own on the same weights: the scorer takes over this one, and `forward` the inner one.

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from torch import nn
 
 from factcurve.studies.examples import ExactMatch, Example, encode_examples
@@ -80,8 +81,6 @@ class Subject:
 
 
 def load_subject(config: ModelConfig, match: Match, device: str) -> Subject:
-    import transformers
-
     place, tokenizer = choose_device(device), load_tokenizer(config)
     model = None
     if not config.is_olmo_checkpoint:

@@ -62,7 +62,8 @@ class Evaluator:
         for name, texts in self._texts.items():
             if leaked := sum(text in seen for text, _ in texts):
                 self.warnings.append(
-                    f"Left out {leaked} of the {len(texts)} documents of evaluate.{name}: `corpus` or `task` has them too."
+                    f"Left out {leaked} of the {len(texts)} documents of evaluate.{name}: "
+                    "`corpus` or `task` has them too."
                 )
             ids = [token for text, part in texts if text not in seen for token in part][
                 : self.settings.max_tokens

@@ -37,7 +37,7 @@ def embeddings(settings: SimilaritySettings, device: torch.device) -> Measure:
 
     def embed(texts: list[str]) -> np.ndarray:
         with inference(model):
-            return model.encode(texts, 16, normalize_embeddings=True, show_progress_bar=False)
+            return model.encode(texts, batch_size=16, normalize_embeddings=True, show_progress_bar=False)
 
     prompt = model.prompts.get(model.default_prompt_name)
     identity = [

@@ -1,0 +1,213 @@
+"""The model side of the forecast study, against transformers' own passes and plain torch training."""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch.nn import functional
+
+from factcurve.studies.examples import Example
+from factcurve.studies.forecast.config import FixSettings
+from factcurve.studies.forecast.features import (
+    cache_upstream,
+    describe_fix,
+    fixed_kernel,
+    forecast_logits,
+    worst_gaps,
+)
+from factcurve.studies.forecast.fixing import Replay, fix_error, undone
+from factcurve.studies.forecast.matrix import Bench
+from factcurve.studies.forecast.subject import Judge, Subject, trainable
+from fictional_knowledge.errors import InputError
+from tests.tiny import VOCABULARY, tiny_model, tiny_tokenizer, words
+
+
+def make_model(kind):
+    if kind not in ("t5", "bart"):
+        return tiny_model(kind)
+    shared = {
+        "vocab_size": VOCABULARY,
+        "d_model": 32,
+        "eos_token_id": 0,
+        "pad_token_id": 330,
+        "decoder_start_token_id": 331,
+    }
+    torch.manual_seed(0)
+    if kind == "t5":
+        config = transformers.T5Config(d_kv=8, d_ff=64, num_layers=2, num_heads=4, **shared)
+        return transformers.T5ForConditionalGeneration(config).eval()
+    sizes = {"layers": 1, "attention_heads": 4, "ffn_dim": 64}
+    sizes = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in sizes.items()}
+    model = transformers.BartForConditionalGeneration(
+        transformers.BartConfig(init_std=0.2, **sizes, **shared)
+    )
+    model.final_logits_bias.normal_()
+    return model.eval()
+
+
+def some_examples(count, seed=0):
+    rng = random.Random(seed)
+    return [Example(words(rng, 2, 7), words(rng, 1, 3)) for _ in range(count)]
+
+
+def own_logits(model, span):
+    """One example, through the model's ordinary interface."""
+    ids = torch.tensor([span.ids])
+    if model.config.is_encoder_decoder:
+        return model(input_ids=ids[:, : span.start], labels=ids[:, span.start :].contiguous()).logits[0]
+    return model(ids).logits[0, span.start - 1 : -1]
+
+
+def greedy(model, tokenizer, span, limit=12):
+    reply = []
+    while len(reply) < limit and 0 not in reply:
+        fed = type(span)((*span.ids[: span.start], *reply, 0), span.start)
+        reply.append(int(own_logits(model, fed)[-1].argmax()))
+    return tokenizer.decode([token for token in reply if token]).strip().lower() if 0 in reply else None
+
+
+@pytest.mark.parametrize("kind", ["t5", "bart", "gpt_neox"])
+def test_batched_states_give_the_models_own_logits(kind):
+    subject = Subject(make_model(kind), tiny_tokenizer())
+    spans = subject.encode(some_examples(9))
+    expected = torch.cat([own_logits(subject.inner, span) for span in spans])
+    torch.testing.assert_close(subject.logits(subject.states(spans)), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_prompt_cannot_end_the_encoders_input_early():
+    with pytest.raises(InputError, match="ends the encoder's input"):
+        Subject(make_model("t5"), tiny_tokenizer()).encode([Example("ka <|endoftext|> lo", "mi")])
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+@pytest.mark.parametrize(
+    ("kind", "weights"), [("t5", "head"), ("gemma2", "head"), ("t5", "all"), ("gpt2", "all")]
+)
+def test_a_fix_with_replay_equals_plain_training(kind, weights, optimizer):
+    subject = Subject(make_model(kind), tiny_tokenizer())
+    base, naive = copy.deepcopy(subject.inner), copy.deepcopy(subject.inner)
+    error, *upstream = subject.encode(some_examples(5))
+    settings = FixSettings(
+        weights=weights, optimizer=optimizer, lr=0.1 if optimizer == "sgd" else 3e-3, steps=4
+    )
+    picks = {1: np.array([0, 2]), 3: np.array([3])}
+
+    if weights == "head":  # all three heads are tied to the embeddings, which must not move
+        naive.requires_grad_(False).lm_head.weight = torch.nn.Parameter(naive.lm_head.weight.clone())
+    moving = [p for p in naive.parameters() if p.requires_grad]
+    plain = (torch.optim.SGD if optimizer == "sgd" else torch.optim.Adam)(moving, settings.lr)
+    for step in range(settings.steps):
+        loss = functional.cross_entropy(own_logits(naive, error), torch.tensor(error.target))
+        if step in picks:
+            p, q = (
+                torch.cat([own_logits(m, upstream[n]) for n in picks[step]]).log_softmax(1)
+                for m in (base, naive)
+            )
+            loss = loss + 2.5 * (p.exp() * (p - q)).sum(1).mean()
+        plain.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(moving, 1.0)
+        plain.step()
+
+    with trainable(subject, settings, 0):
+        before = subject.logits(subject.states(upstream))
+        with undone(subject):
+            fix_error(
+                subject,
+                error,
+                settings,
+                Replay(picks, upstream, [subject.states([s]) for s in upstream], 2.5),
+            )
+            found = subject.head.finish_(subject.logits(subject.states(upstream)))
+        assert torch.equal(subject.logits(subject.states(upstream)), before)
+    expected, start = (torch.cat([own_logits(m, span) for span in upstream]) for m in (naive, base))
+    assert (found - expected).norm() < 2e-3 * (expected - start).norm()
+
+
+@pytest.mark.parametrize("kind", ["t5", "gpt2", "phi"])
+@pytest.mark.parametrize(("weights", "optimizer"), [("head", "sgd"), ("head", "adam"), ("all", "sgd")])
+def test_the_fixed_logit_forecast_is_exact_for_head_only_sgd_and_only_then(kind, weights, optimizer):
+    subject = Subject(make_model(kind), tiny_tokenizer())
+    error, *examples = some_examples(12)
+    settings = FixSettings(weights=weights, optimizer=optimizer, lr=0.2, steps=5)
+    spans = subject.encode(examples)
+    with trainable(subject, settings, 0):
+        upstream = cache_upstream(
+            subject.states(spans), [s.target for s in spans], subject.base_logits, VOCABULARY
+        )
+        bench = Bench(subject, settings, examples, spans)
+        tried = bench.try_fix(error, verify=False)
+        bench.correct(error)
+        after = subject.logits(subject.states(spans))
+    fix = describe_fix(
+        upstream, torch.tensor(tried["states"]), torch.tensor(tried["change"]), (), subject.base_logits
+    )
+    forecast = forecast_logits(upstream, fix, fixed_kernel(upstream, fix))
+    true = after.gather(1, upstream.columns[upstream.kept])
+    miss = (forecast - true).norm() / (true - upstream.logits).norm()
+    assert miss < 1e-4 if (weights, optimizer) == ("head", "sgd") else miss > 0.05
+
+
+def test_the_errors_own_tokens_are_rivals_beyond_the_top_k():
+    """Token 3 is the last choice of the upstream example, and the fix lifts it to the first."""
+    weight = torch.tensor([[5.0], [4.0], [3.0], [0.0]])
+
+    def base_logits(states, tokens=slice(None)):
+        return states @ weight[tokens].T
+
+    upstream = cache_upstream(torch.ones(1, 1), [[0]], base_logits, top_k=2)
+    for answer, gap in (((), -1), ((3,), 2), ((0,), -1)):
+        fix = describe_fix(upstream, torch.ones(1, 1), torch.tensor([[0.0, 0, 0, 7]]), answer, base_logits)
+        assert worst_gaps(forecast_logits(upstream, fix, fixed_kernel(upstream, fix)), upstream.owners) == gap
+
+
+@pytest.mark.parametrize("kind", ["t5", "gpt_neox"])
+def test_the_judge_agrees_with_greedy_decoding(kind):
+    subject = Subject(make_model(kind), tiny_tokenizer())
+    taught = some_examples(8)
+    optimizer = torch.optim.Adam(subject.inner.parameters(), 1e-2)
+    spans = subject.encode(taught[:5])
+    targets = torch.tensor([token for span in spans for token in span.target])
+    for _ in range(60):
+        optimizer.zero_grad()
+        functional.cross_entropy(subject.head.module(subject.traced_states(spans)), targets).backward()
+        optimizer.step()
+    # The model's answer is the first, an alias, the first in another case, or only the start of the right one.
+    asked = [
+        *taught,
+        *(Example(e.prompt, "zevith", (e.answer,)) for e in taught),
+        *(Example(e.prompt, e.answer.upper()) for e in taught),
+        *(Example(e.prompt, f"{e.answer} kano") for e in taught),
+    ]
+    spans = subject.encode(asked)
+    with torch.no_grad():
+        replies = [greedy(subject.inner, subject.tokenizer, span) for span in spans[:8]] * 4
+    expected = [
+        reply in {a.lower() for a in (e.answer, *e.aliases)} for reply, e in zip(replies, asked, strict=True)
+    ]
+    assert 9 <= sum(expected) < 24
+    for cache in (False, True):
+        judge = Judge(subject, asked, spans, cache)
+        assert judge().tolist() == expected
+        assert all(
+            subject.tokenizer.decode(span.target[:-1]).strip() == replies[n]
+            for n, span in judge.replies.items()
+        )
+
+
+@pytest.mark.parametrize("kind", ["t5", "gpt2"])
+def test_lora_fixes_start_alike_and_leave_the_model_as_it_was(kind):
+    pytest.importorskip("peft")
+    subject = Subject(make_model(kind), tiny_tokenizer())
+    weights = copy.deepcopy(subject.inner.state_dict())
+    first, second, *examples = some_examples(4)
+    settings = FixSettings(weights="lora", lr=1e-2, steps=3)
+    with trainable(subject, settings, 0):
+        assert all("lora" in name for name, p in subject.model.named_parameters() if p.requires_grad)
+        bench = Bench(subject, settings, examples, subject.encode(examples))
+        changes = [bench.try_fix(error)["change"] for error in (first, second, first)]
+    assert np.abs(changes[0]).max() > 0.1 and np.array_equal(changes[0], changes[2])
+    torch.testing.assert_close(subject.inner.state_dict(), weights, atol=0, rtol=0)
