@@ -71,9 +71,10 @@ def load_model(config: ModelConfig) -> Any:
 
         return olmo.load_model(Path(config.name))
     with _loading("model", config.name, config.revision) as options:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             config.name, dtype=torch.float32, output_loading_info=True, **options
         )
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"{config.name} lacks {len(missing)} weights, such as {missing[0]}, which would be random"

@@ -133,6 +133,10 @@ def _find_position(plan: Plan) -> _Position:
     start = max((step for step in checkpoint_steps(config.out / CHECKPOINTS) if step <= logged), default=0)
     if finished and start < logged:
         raise InputError(f"{config.out} cannot be extended: its last checkpoint, step-{logged}, is gone")
+    if start < logged:
+        logger.info(
+            f"Steps {start + 1} to {logged} came after the latest checkpoint, and will be measured again."
+        )
     return _Position(start)
 
 

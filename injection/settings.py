@@ -85,15 +85,16 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
+    def construct_text(self, node: yaml.ScalarNode) -> str:
+        return node.value
+
     def construct_decimal(self, node: yaml.ScalarNode) -> int | str:
         digits = node.value.replace("_", "")
         return int(digits) if re.fullmatch(r"[-+]?\d{1,100}", digits) else node.value
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
-_Loader.add_constructor(
-    "tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str
-)  # `out: 2026-01-31` is a name
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_text)  # `out: 2026-01-31` is a name
 
 
 def parse_yaml(text: str, where: str) -> Any:

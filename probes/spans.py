@@ -27,7 +27,7 @@ def start_ids(tokenizer: Any, start_token: bool | None) -> list[int]:
         return []
     plain, marked = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True))
     # Only what comes before the text: an end token that the tokenizer appends is no part of a target.
-    own = next((marked[:i] for i in reversed(range(len(marked))) if marked[i : i + len(plain)] == plain), [])
+    own = marked[: max((i for i in range(len(marked)) if marked[i : i + len(plain)] == plain), default=0)]
     if own or start_token is None:
         return own
     token = tokenizer.bos_token_id if tokenizer.bos_token_id is not None else tokenizer.eos_token_id

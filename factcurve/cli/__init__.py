@@ -4,13 +4,14 @@ import errno
 import logging
 import os
 import sys
+from contextlib import nullcontext
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
 from factcurve.cli import analyze, facts, plan, score, study, sweep, training
-from factcurve.cli.output import note, warn
+from factcurve.cli.output import note, only_json_on_stdout, warn
 from fictional_knowledge.errors import InputError, RunStopped
 
 app = typer.Typer(
@@ -55,7 +56,8 @@ def main(arguments: list[str] | None = None) -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        app([word for word in arguments if word != "--debug"], prog_name="factcurve")
+        with only_json_on_stdout() if "--json" in arguments else nullcontext():
+            app([word for word in arguments if word != "--debug"], prog_name="factcurve")
     except RunStopped as stop:
         note(f"stopped: {stop}", "red")
         sys.exit(stop.exit_code)

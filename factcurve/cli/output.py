@@ -3,8 +3,11 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Sequence
-from typing import Annotated, Any
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from contextvars import ContextVar
+from typing import Annotated, Any, TextIO
 
 import typer
 from rich import box
@@ -13,6 +16,7 @@ from rich.table import Table
 
 stdout = Console(markup=False, highlight=False, emoji=False)
 stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
+_json_stream: ContextVar[TextIO | None] = ContextVar("json_stream", default=None)
 
 JsonFlag = Annotated[
     bool, typer.Option("--json", help="Print the result as JSON, and nothing else, on stdout.")
@@ -54,7 +58,18 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], title:
 
 def print_json(value: Any) -> None:
     """Print strict JSON: NaN and infinities become null."""
-    print(json.dumps(_finite(value), allow_nan=False))
+    print(json.dumps(_finite(value), allow_nan=False), file=_json_stream.get() or sys.stdout)
+
+
+@contextmanager
+def only_json_on_stdout() -> Iterator[None]:
+    """Send whatever else is printed, by us or by a library, to stderr."""
+    token = _json_stream.set(sys.stdout)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _json_stream.reset(token)
 
 
 def _finite(value: Any) -> Any:
