@@ -55,6 +55,7 @@ def test_check_lists_problems_as_plain_text(cli):
     problems = cli("facts", "check", "bad.json", "--json").json
     assert [[row[key] for key in ("fact", "kind", "index", "problem")] for row in problems] == [
         [0, "memorization", 0, "input holds target"],
+        [0, "memorization", 0, "invisible character"],
         [0, "memorization", 0, "not verbatim"],
     ]
     outcome = cli("facts", "check", "bad.json", "--strict")
