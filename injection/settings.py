@@ -107,6 +107,7 @@ def parse_yaml(text: str, where: str) -> Any:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error)
         hint = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
+        hint += " It has no-break spaces; replace them with plain ones." if "\xa0" in text else ""
         raise InputError(f"{where}{f', line {mark.line + 1}' if mark else ''}: {problem}.{hint}") from error
 
 

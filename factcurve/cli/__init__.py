@@ -1,6 +1,7 @@
 """The `factcurve` command. Commands import their heavy dependencies only when they run."""
 
 import errno
+import io
 import logging
 import os
 import sys
@@ -53,6 +54,8 @@ def main(arguments: list[str] | None = None) -> None:
     logger = logging.getLogger("factcurve")
     logger.handlers, logger.propagate = [_Messages()], False
     logger.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # batch jobs often run in an ASCII locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
