@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from factcurve.cli import study_replay
-from factcurve.cli import study_replay
 from factcurve.cli.output import JsonFlag, note, print_json, print_table, say, warn
 from factcurve.cli.study_replay import StudyFile, StudyOut
 from factcurve.cli.training import Overrides
@@ -19,7 +18,6 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 study = typer.Typer(no_args_is_help=True, help="Run a companion study from one YAML file.")
-study.add_typer(study_replay.app)
 app.add_typer(study, name="study")
 study.add_typer(study_replay.app)
 

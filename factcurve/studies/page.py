@@ -1,5 +1,6 @@
 """A study's report: one self-contained page, CSV tables and figures, in the style of a run's report."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -54,6 +55,8 @@ def write_page(
     """Write or refresh `report.html` in `folder`, and return its path. `csv` is by name, without the suffix."""
     layout = report.Layout(PAGE, tuple(csv or ()), tuple(plot.name for plot in plots))
     report.check_folder(folder, layout)
+    settings = settings or {}
+    nested = {key: value for key, value in settings.items() if isinstance(value, dict | list)}
     with figures._style():
         drawn = [figures._render(plot.name, plot.caption, plot.draw()) for plot in plots]
     return report._write(
@@ -66,7 +69,7 @@ def write_page(
         findings=findings,
         sections=sections,
         warnings=warnings,
-        settings=report._flat(dict(settings or {})),
-        config=None,
+        settings={key: value for key, value in settings.items() if key not in nested and value is not None},
+        config=nested and json.dumps(nested, indent=2, ensure_ascii=False, default=str),
         facts=None,
     )

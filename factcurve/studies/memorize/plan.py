@@ -91,7 +91,7 @@ def _choose(
 
     # A later stage draws other generated examples; of a file, it takes those that are left.
     stream = iter(new(sources.candidates(data, seed + stage - 1)))
-    where = str(data.path or f"the {data.source} examples")
+    where = str(data.path or f"source {data.source}")
     while part := list(itertools.islice(stream, data.count - len(kept) if data.count else None)):
         examples = [item.example for item in part]
         _check_fit(examples, f"{where}: the example", model, tokenizer)
