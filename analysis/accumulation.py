@@ -139,8 +139,10 @@ def fit_accumulation(corrector: Corrector, room: float) -> Accumulation | None:
     )
     fits, errors = solve(np.clip(starts, lowest, highest), seen[:1], 60)
     best = fits[errors.argmin()]
+    # Near no decay the search has no slope to follow, and every resample would stay there.
+    start = best if best[2] > math.log(0.05) else np.r_[best[:2], np.log([0.1, 10])]
     resampled, _ = solve(
-        np.tile(best, (len(seen) - 1, 1)), np.where(np.isnan(seen[1:]), seen[0], seen[1:]), 14
+        np.tile(start, (len(seen) - 1, 1)), np.where(np.isnan(seen[1:]), seen[0], seen[1:]), 14
     )
     found = model(np.vstack([best, resampled]))
     return replace(found, oldest=int(steps[-1]), misfit=math.sqrt(errors.min()))

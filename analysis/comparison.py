@@ -107,6 +107,10 @@ def _check_pool(label: str, runs: Sequence[Analysis]) -> list[str]:
     warnings = []
     if len({_recipe(run) for run in runs}) > 1:
         warnings.append(f"{label}: the pooled runs differ in more than their seed.")
+    if len(runs) == 2:
+        warnings.append(
+            f"{label}: two seeds say little of how seeds differ, so some intervals are very wide."
+        )
     seeds = [run.meta["seed"] for run in runs if "seed" in run.meta]
     if len(set(seeds)) < len(seeds):
         warnings.append(f"{label}: some pooled runs share a seed, so they say nothing of how seeds differ.")

@@ -182,19 +182,29 @@ class Corrector:
         if len(t) < MIN_POINTS or not estimate(peak[:, 0]).low > 1e-9:
             return None
         later = self.gains(start, final + t, peaks)
-        curve = nanmean(later.arm, 0, self.facts.weights[:, None])
-        curve -= nanmean(later.control, 0, self._control_weights[:, None])
+        curve = self._mean(later) / peak[0, 0]
         usable = ~np.isnan(curve)
         if usable.sum() < MIN_POINTS:
             return None
-        bins, arm, control = Bins(t[usable]), later.arm[:, usable], later.control[:, usable]
-        views = (
-            Gains(bins.mean(arm), bins.mean(control)),
-            Gains(arm[:, bins.marks], control[:, bins.marks]),
-            Gains(arm[:, bins.sample], control[:, bins.sample]),
-        )
-        draws = (ratio(self.draws(view), peak) for view in views)
-        return fit_retention(CurveDraws(bins, curve[usable] / peak[0, 0], *draws))
+        bins = Bins(t[usable])
+        # t counts from the peak, so doubt about its step is doubt about the curve. The folds' choices show
+        # how much: each resample is moved by what one of those choices would change.
+        choices = np.sort(peaks.ravel())[((np.arange(6) + 0.5) / 6 * peaks.size).astype(int)]
+        lags, which = np.unique(choices, return_inverse=True)
+        others = np.array([self._mean(self.gains(start, final + lag + np.r_[0, t[usable]])) for lag in lags])
+        moves = np.nan_to_num(ratio(others[:, 1:], others[:, :1]) - curve[usable])
+        which = which[np.arange(len(peak) - 1) % len(which)]
+        draws = []
+        for view in (bins.mean, bins.at_marks, bins.at_sample):
+            draws.append(
+                ratio(self.draws(Gains(view(later.arm[:, usable]), view(later.control[:, usable]))), peak)
+            )
+            draws[-1][1:] += view(moves)[which]
+        return fit_retention(CurveDraws(bins, curve[usable], *draws))
+
+    def _mean(self, gains: Gains) -> np.ndarray:
+        own = nanmean(gains.arm, 0, self.facts.weights[:, None])
+        return own - nanmean(gains.control, 0, self._control_weights[:, None])
 
     def final_gain(self) -> np.ndarray:
         start = self.timing.baseline[:, :1]

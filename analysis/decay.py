@@ -29,6 +29,12 @@ class Bins:
         known = ~np.isnan(values)
         return ratio(self.sum(np.where(known, values, 0)), self.sum(known))
 
+    def at_marks(self, values: np.ndarray) -> np.ndarray:
+        return values[:, self.marks]
+
+    def at_sample(self, values: np.ndarray) -> np.ndarray:
+        return values[:, self.sample]
+
     @property
     def sample(self) -> slice:
         """Evenly spaced points, few enough to resample one by one."""

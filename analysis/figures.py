@@ -88,7 +88,9 @@ def _legend(figure: Figure, kinds: Sequence[str], **others: dict[str, Any]) -> N
     }
     styles |= {name: {"color": GREY} | style for name, style in others.items()}
     handles = [Line2D([], [], **style) for style in styles.values()]
-    figure.legend(handles, list(styles), loc="outside upper center", ncols=min(len(styles), 6))
+    figure.legend(
+        handles, list(styles), loc="outside upper center", ncols=6 if figure.get_figwidth() == WIDTH else 3
+    )
 
 
 def _log_x(panel: Axes) -> None:
@@ -334,7 +336,7 @@ def comparison_figure(found: Comparison, time_unit: str) -> list[Drawn]:
                     panel.set_xlim(
                         math.floor(min(values, default=1)) - 1, min(max(values, default=1), 20) + 3
                     )
-                panel.set_xlabel(title + (" (corrected)" if side else ""))
+                panel.set_xlabel(title + ("\n(corrected)" if side else ""))
             panels[0].set_yticks(range(len(rows)), [f"{_short(arm, 16)}, {kind}" for arm, kind in rows])
             panels[0].set_ylim(len(rows) - 0.5, -0.5)
         handles = [Line2D([], [], **style) for style in styles]

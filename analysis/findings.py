@@ -61,7 +61,7 @@ def _forgetting(lead: Group, side: str) -> list[str]:
         f"{amount(10**crossing) if crossing < 15 else f'10^{crossing:.0f}'} steps, "
         + (f"{beyond:.1f} decades beyond the data." if beyond > 0 else "within the data.")
     )
-    if (best := fit.best_law) and best.wins >= 0.95 and best.name != "log-linear":
+    if (best := fit.best_law) and best.wins >= 0.95 and best.name != "log-linear" and beyond > 0:
         sentence += f" But the {best.name} law predicts the end of the curve better than that line does."
     return [sentence]
 

@@ -1,7 +1,7 @@
 """The speed of `factcurve analyze`, and the coverage of its intervals. Run it from the repository's root.
 
 python -m benchmarks.analyze speed [--log RELEASED.json] [--steps 2500]
-python -m benchmarks.analyze scaling [--steps 300]
+python -m benchmarks.analyze scaling [--steps 200]
 python -m benchmarks.analyze coverage [--sizes 6/6 40/10] [--runs 200]
 """
 
@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -56,8 +57,14 @@ def write_log(path: Path, steps: int, facts: int) -> list[str]:
     return ["--schedule", str(schedule)]
 
 
-def run(*arguments: str) -> tuple[float, float, str]:
-    """Return a Python process's seconds, peak megabytes and output."""
+class Cost(NamedTuple):
+    seconds: float
+    processor_seconds: float
+    megabytes: float
+    output: str
+
+
+def run(*arguments: str) -> Cost:
     start = time.perf_counter()
     process = subprocess.Popen(
         [sys.executable, *arguments], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
@@ -66,13 +73,18 @@ def run(*arguments: str) -> tuple[float, float, str]:
     output = process.stdout.read().decode()
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, f"{arguments} failed"
-    return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6, output
+    return Cost(
+        time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6, output
+    )
 
 
-def analyze(path: Path, options: list[str]) -> tuple[float, float]:
-    seconds, memory, _ = run("-m", "factcurve", "analyze", str(path), "--json", *options)
-    print(f"analyze --json, {path.stat().st_size / 1e6:,.0f} MB: {seconds:.2f} s, {memory:,.0f} MB")
-    return seconds, memory
+def analyze(path: Path, options: list[str]) -> Cost:
+    cost = run("-m", "factcurve", "analyze", str(path), "--json", *options)
+    print(f"analyze --json, {path.stat().st_size / 1e6:,.0f} MB: ", end="")
+    print(
+        f"{cost.seconds:.2f} s ({cost.processor_seconds:.2f} s of processor time), {cost.megabytes:,.0f} MB"
+    )
+    return cost
 
 
 def main() -> None:
@@ -88,14 +100,16 @@ def main() -> None:
         if args.what == "speed":
             if not args.log:
                 write_log(path, args.steps or 2500, 130)
-            _, memory, printed = run("-c", LOAD, str(args.log or path))
+            _, _, memory, printed = run("-c", LOAD, str(args.log or path))
             print(f"json.load alone: {float(printed):.2f} s, {memory:,.0f} MB")
-            print(f"ratio of times: {analyze(args.log or path, [])[0] / float(printed):.2f}")
+            print(f"ratio of times: {analyze(args.log or path, []).seconds / float(printed):.2f}")
         elif args.what == "scaling":
-            small, large = (analyze(path, write_log(path, args.steps or 300, facts)) for facts in (130, 1300))
-            print(
-                f"ten times the probes: {large[0] / small[0]:.1f}× the time, {large[1] / small[1]:.1f}× the memory"
+            small, large = (analyze(path, write_log(path, args.steps or 200, facts)) for facts in (130, 1300))
+            times, memory = (
+                large.processor_seconds / small.processor_seconds,
+                large.megabytes / small.megabytes,
             )
+            print(f"ten times the probes: {times:.1f}× the processor time, {memory:.1f}× the memory")
         else:
             found = [coverage(*map(int, size.split("/")), args.runs, thresholds=True) for size in args.sizes]
             print(f"{'facts an arm / controls':40}", *(f"{size:>7}" for size in args.sizes))
