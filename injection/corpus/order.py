@@ -46,6 +46,7 @@ class RowOrder:
         corpus = config.corpus
         self._batch_size, self._seed = config.train.batch_size, config.corpus_seed
         self._name = corpus.order or default_order
+        self._given: np.ndarray | None
         self._given, source = _read_indices(corpus.indices, rows) if corpus.indices else (None, self._name)
         self._rows = rows if self._given is None else len(self._given)
         self._epoch = corpus.epoch
@@ -62,7 +63,9 @@ class RowOrder:
         if step < 0:
             return self._look_up(0, places % self._rows)
         if self._rows < size:
-            return np.array([self._look_up(*divmod(place, self._rows)) for place in places])
+            return np.concatenate(
+                [self._look_up(p // self._rows, np.array([p % self._rows])) for p in places.tolist()]
+            )
         if step < self.steps_without_repeat:
             return self._look_up(0, places)
         per_epoch = self._rows // size
@@ -102,7 +105,7 @@ def _read_indices(path: Path, rows: int) -> tuple[np.ndarray, str]:
                 "rows. It was made for other files or another train.seq_len."
             )
         digest.update(part.astype("<u4").data)
-        highest, zeros = max(highest, int(part.max())), zeros + len(part) - np.count_nonzero(part)
+        highest, zeros = max(highest, int(part.max())), zeros + int((part == 0).sum())
     if rows > 8 and len(indices) > 8 and 2 * zeros >= len(indices):
         raise InputError(
             f"{path}: half of its row numbers or more are 0. It was not written to the end, "

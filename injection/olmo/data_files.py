@@ -32,11 +32,14 @@ def in_listed_order(files: list[Path], listed: list[str]) -> list[Path] | None:
         by_name[file.name].append(file)
     matches = {}
     for name in listed:
-        backwards = PurePosixPath(name).parts[::-1]
         candidates = by_name.get(PurePosixPath(name).name, [])
-        shared = [len(os.path.commonprefix([backwards, file.parts[::-1]])) for file in candidates]
+        shared = [_shared_end(PurePosixPath(name).parts, file.parts) for file in candidates]
         if not shared or shared.count(max(shared)) > 1:
             return None
         matches[name] = candidates[shared.index(max(shared))]
     one_to_one = len(set(matches.values())) == len(matches) == len(set(files))
     return [matches[name] for name in listed] if one_to_one else None
+
+
+def _shared_end(one: tuple[str, ...], other: tuple[str, ...]) -> int:
+    return sum(one[-count:] == other[-count:] for count in range(1, min(len(one), len(other)) + 1))

@@ -222,7 +222,7 @@ def _convert(tensors: dict[str, Any], layout: Layout, path: Path) -> dict[str, t
     ):
         if names:
             raise InputError(f"{mismatch}: it {word} {min(names)}, among {len(names)} such")
-    converted = {}
+    converted: dict[str, torch.Tensor] = {}
     for name, parts in layout.items():
         tensor, rows = tensors[name], [shape[0] for shape in parts.values()]
         shape = (sum(rows), *next(iter(parts.values()))[1:])

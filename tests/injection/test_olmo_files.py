@@ -4,6 +4,7 @@ import base64
 import os
 import pickle
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -303,3 +304,22 @@ def test_the_recipes_plan_the_papers_injections(folder, outside_data, name):
     splicer = make_plan(config).splicer
     assert (len(splicer.injections), splicer.batch_size, config.train.steps) == (840, 2048, 2500)
     assert {splicer.token_ids(injection)[-1] for injection in splicer.injections} == {50279}
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs bash")
+def test_the_slurm_job_gives_each_task_its_rank_and_the_arguments(tmp_path):
+    stand_ins = {
+        "scontrol": "echo first; echo second",
+        "srun": 'shift 2; SLURM_PROCID=9 SLURM_LOCALID=1 "$@"',
+        "python": 'printf "%s|" "$@" "${RANK-}" "${LOCAL_RANK-}" "${WORLD_SIZE-}" "$MASTER_ADDR"; echo',
+    }
+    for name, body in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    job = {"JOB_ID": "7", "JOB_NODELIST": "n[1-2]", "NTASKS": "16", "CPUS_PER_TASK": "8", "SUBMIT_DIR": "."}
+    env = {f"SLURM_{key}": value for key, value in job.items()} | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    command = ["bash", shipped_folder() / "slurm.sbatch", "my run.yaml", "--set", "seed=1"]
+    assert subprocess.check_output(command, env=env, text=True).splitlines() == [
+        "-m|factcurve|plan|my run.yaml|--set|seed=1||||first|",
+        "-m|factcurve|run|my run.yaml|--set|seed=1|9|1|16|first|",
+    ]

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from injection import Splicer
+from probes import read_log
 from probes.store import StoredLog
 from tests.tiny import tiny_facts, tiny_tokenizer
 
@@ -60,4 +61,6 @@ def assert_analysed(cli, path):
     assert read(path, "injections/step").tolist() == [step for step, shown in SHOWN.items() for _ in shown]
     groups = cli("analyze", path, "--window", 1, "--resamples", 200, "--json").json["groups"]
     gains = {g["regime"]: g["effectivity"] for g in groups if g["kind"] == "memorization"}
-    assert gains["paraphrase"] > 0 and gains["once"] > 0
+    log = read_log(path)
+    shown_once = log.logprob[:, [probe.fact == 3 and probe.kind == "memorization" for probe in log.probes]]
+    np.testing.assert_allclose(gains["once"], (shown_once[4] - shown_once[3]).mean(), atol=1e-6)
