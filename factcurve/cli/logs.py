@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from factcurve.cli.output import print_table, warn
+from factcurve.cli.output import print_table, say, warn
 from fictional_knowledge.errors import InputError
 
 if TYPE_CHECKING:
@@ -107,6 +107,9 @@ class Reader:
 
 def show(tables: Iterable["Table"], warnings: Iterable[str] = ()) -> None:
     for table in tables:
-        print_table(table.columns, table.rows, table.title + (f"\n({table.note})" if table.note else ""))
+        if table.rows:
+            print_table(table.columns, table.rows, table.title + (f"\n({table.note})" if table.note else ""))
+        else:
+            say(f"{table.title}\n")
     for warning in warnings:
         warn(warning)
