@@ -88,7 +88,8 @@ class Reader:
         from probes.released.measurements import read_measurements
 
         chosen = {field.name: getattr(self, field.name) for field in fields(Settings)}
-        settings = Settings(**chosen | {"preset": self.preset.value})
+        chosen["preset"] = self.preset.value
+        settings = Settings(**chosen)
         if by and by.strip().lower() != "initial" and not Path(by).is_file():
             raise InputError(
                 f"--by {by}: give 'initial', or the file that `factcurve facts overlap --out` wrote"
