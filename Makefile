@@ -24,9 +24,11 @@ $(VENV)/.core: pyproject.toml constraints.txt
 	$(BIN)/pip install -q -c constraints.txt -e .
 	touch $@
 
-# After .core, since DeepSpeed's installer looks for torch.
+# After .core, since DeepSpeed's installer looks for torch. OLMo-core comes without its own requirements,
+# whose caps would hold transformers back for all the other tests; `dev` lists the ones that it imports.
 $(VENV)/.dev: $(VENV)/.core
 	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install -q --no-deps "ai2-olmo-core>=3.0,<4" cached-path
 	touch $@
 
 # ai2-olmo needs NumPy 1, so the tests that compare with it run it in an environment of its own.
