@@ -79,7 +79,7 @@ def runs_table(rows: Sequence[Row]) -> Table:
         ],
         [cells(row) for row in rows],
         "Forgetting is the rise in pretraining loss, in nats a token, with its standard error over held-out rows. "
-        "`prevented` compares it with that at p = 0.",
+        "That leaves out the luck of where a flat curve's minimum falls. `prevented` compares it with p = 0.",
     )
 
 

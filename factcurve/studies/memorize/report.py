@@ -142,7 +142,7 @@ def _findings(methods: list[Row]) -> list[str]:
     found += [f"{words}, in points: {', '.join(names)}." for words, names in groups.items() if names]
     if behind := [m["method"] for m in others if m["new_stage"]["high"] < first["new_stage"]["low"]]:
         found.append(
-            f"These learn less of the last stage, which may be why they keep what they do: {', '.join(behind)}."
+            f"These score lower on their last stage, so read their retention with that in mind: {', '.join(behind)}."
         )
     return found
 
