@@ -66,6 +66,7 @@ class ForgettingConfig(Settings):
     spacing: Literal["random", "even"] = "random"
     held_out: HeldOut = HeldOut()
     search: Search = Search()
+    measure_at: Literal["minimum", "end"] = "minimum"  # where the pretraining loss is taken
     rewarm_steps: NonNegativeInt = 0
 
     @model_validator(mode="after")

@@ -141,6 +141,8 @@ class _ModelRuns:
         method = f"anchor {cell.anchor:g}" if cell.anchor else f"p {cell.p:g}"
         stage.title = f"{self._parameters() / 1e6:.3g}M parameters, {cell.tokens:,} tokens, {method}"
         train(engine, stage, config.seed, stage.begin())
+        if config.measure_at == "end":
+            stage.best["pretraining"] = self._pretraining.losses().tolist()
         return {
             "curve": [(point["step"], point["loss"]) for point in stage.curve],
             "best": stage.best,

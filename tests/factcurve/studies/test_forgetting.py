@@ -93,6 +93,10 @@ def test_a_run_against_a_plain_training_loop(study, tmp_path):
     assert (
         row["pretraining_rows"] == sum(source for step in range(best) for source, _ in mixture.rows(step)) > 2
     )
+    _, (late,) = run_grid(
+        study, tmp_path / "late", *ONE_RUN, "pretraining={path: pool.npy}", "pool_tokens=24", "measure_at=end"
+    )
+    assert late.row["loss"] == pytest.approx(losses[-1][1], abs=2e-3) != row["loss"]
 
 
 def test_a_killed_run_resumes_and_the_grid_can_grow(study, tmp_path, monkeypatch):
