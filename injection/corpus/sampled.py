@@ -6,6 +6,7 @@ row starts with the end-of-text token and has its own random stream, so a longer
 
 import hashlib
 import io
+import logging
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from probes import kernels, ranks
 from probes.forward import inference
 from probes.head import Head, device_of, find_head, replaced_forward
 
+logger = logging.getLogger("factcurve")
 _TILE = 2048
 
 
@@ -49,6 +51,12 @@ class SampledCorpus:
         for block in track(blocks[ranks.rank() :: ranks.world_size()], "Sampling the corpus"):
             block_file(block)
         self._files = {block: block_file(block) for block in blocks}
+        if (
+            share := np.unique(first := np.load(self._files[0]), return_counts=True)[1].max() / first.size
+        ) > 0.5:
+            logger.warning(
+                f"One token makes up {share:.0%} of the sampled corpus. Use real text for this model."
+            )
         self.fingerprint = hashlib.sha256(key.encode() + self._files[0].read_bytes()).hexdigest()
 
     def batch(self, step: int, rows: range) -> np.ndarray:
@@ -58,7 +66,10 @@ class SampledCorpus:
 
 
 def sample_rows(model: nn.Module, first_token: int, draws: torch.Tensor) -> torch.Tensor:
-    """Sample (rows, n + 1) ids, given uniform `draws` of shape (rows, n, 2)."""
+    """Sample (rows, n + 1) ids, given uniform `draws` of shape (rows, n, 2). `first_token` never follows itself.
+
+    Some checkpoints (pythia-14m at step3000) would answer a leading end-of-text token with a whole row of them.
+    """
     device, head = device_of(model), find_head(model)
     tokens = [torch.full((len(draws), 1), first_token, device=device)]
     state: dict[str, Any] = {}
@@ -70,7 +81,7 @@ def sample_rows(model: nn.Module, first_token: int, draws: torch.Tensor) -> torc
                     output = model(fed, use_cache=True, **state)
             else:
                 output = model(fed, use_cache=True, **state)
-                tokens.append(_pick(list(output.logits[:, -1].float().split(_TILE, 1)), draw))
+                tokens.append(_pick(list(output.logits[:, -1].float().split(_TILE, 1)), draw, tokens))
             name = next((key for key in ("cache", "past_key_values", "cache_params") if key in output), None)
             if name and not state:
                 state = {name: output[name]}
@@ -108,16 +119,29 @@ def _sampling_head(head: Head, draw: torch.Tensor, tokens: list, hidden: torch.T
     biases = [None] * len(weights) if bias is None else bias.split(_TILE)
     states = hidden[:, -1].contiguous()
     tiles = [head.finish_(kernels.linear(states, w, b)) for w, b in zip(weights, biases, strict=True)]
-    tokens.append(_pick(tiles, draw))
+    tokens.append(_pick(tiles, draw, tokens))
     return hidden[..., :1].clone()
 
 
-def _pick(tiles: list[torch.Tensor], draw: torch.Tensor) -> torch.Tensor:
-    """Draw a tile of the vocabulary by its mass, then a token in it: two short cumulative sums, not a long one."""
+def _pick(tiles: list[torch.Tensor], draw: torch.Tensor, tokens: list[torch.Tensor]) -> torch.Tensor:
+    """Return each row's next token, given its logits in tiles and the columns of `tokens` so far."""
     peak = torch.stack([tile.amax(1) for tile in tiles]).amax(0)[:, None]
-    tiles = [kernels.exp_(tile.sub_(peak)) for tile in tiles]
-    chosen = _by_weight(torch.stack([tile.sum(1) for tile in tiles], 1), draw[:, :1])
-    rows = [tiles[tile][row] for row, tile in enumerate(chosen[:, 0].tolist())]
+    weights = [kernels.exp_(tile.sub_(peak)) for tile in tiles]
+    picked = _from_tiles(weights, draw)
+    repeated = (picked == tokens[0]) & (picked == tokens[-1])
+    if not repeated.any():
+        return picked
+    tile, column = divmod(int(tokens[0][0]), _TILE)
+    weights[tile][:, column] = 0
+    return torch.where(
+        repeated, _from_tiles(weights, draw * 2**24 % 1), picked
+    )  # the low bits are a fresh draw
+
+
+def _from_tiles(weights: list[torch.Tensor], draw: torch.Tensor) -> torch.Tensor:
+    """Draw a tile by its mass, then a token in it: two short cumulative sums, not one long one."""
+    chosen = _by_weight(torch.stack([tile.sum(1) for tile in weights], 1), draw[:, :1])
+    rows = [weights[tile][row] for row, tile in enumerate(chosen[:, 0].tolist())]
     return chosen * _TILE + _by_weight(nn.utils.rnn.pad_sequence(rows, batch_first=True), draw[:, 1:])
 
 

@@ -133,13 +133,19 @@ def test_sampling_equals_inverting_the_models_own_distribution(architecture):
     assert torch.equal(rows[:, 1:], (cumulative <= draws[..., 1:]).sum(-1))
 
 
-def test_sampling_over_several_tiles_follows_the_softmax(monkeypatch):
+@pytest.mark.parametrize("previous", [0, 5])
+def test_sampling_over_several_tiles_follows_the_softmax_but_makes_no_empty_document(monkeypatch, previous):
     monkeypatch.setattr(sampled, "_TILE", 4)
-    generator = torch.Generator().manual_seed(0)
-    logits = torch.randn(10, generator=generator)
-    draws = torch.rand((20_000, 2), dtype=torch.float64, generator=generator)
-    counts = sampled._pick(list(logits.repeat(20_000, 1).split(4, 1)), draws)[:, 0].bincount(minlength=10)
-    assert stats.chisquare(counts, logits.double().softmax(0) * 20_000).pvalue > 0.001
+    generator, end, rows = torch.Generator().manual_seed(0), 5, 20_000
+    logits = torch.randn(10, generator=generator).index_fill(0, torch.tensor(end), 4.0)
+    draws = torch.rand((rows, 2), dtype=torch.float64, generator=generator)
+    tokens = [torch.full((rows, 1), token) for token in (end, previous)]
+    counts = sampled._pick(list(logits.repeat(rows, 1).split(4, 1)), draws, tokens)[:, 0].bincount(
+        minlength=10
+    )
+    allowed = (torch.arange(10) != end) | (previous != end)
+    assert counts[allowed].sum() == rows
+    assert stats.chisquare(counts[allowed], logits[allowed].double().softmax(0) * rows).pvalue > 0.001
 
 
 def test_sampled_rows_are_cached_and_a_longer_run_only_adds_rows(tmp_path, monkeypatch):
