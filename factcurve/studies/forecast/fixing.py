@@ -11,7 +11,7 @@ from torch.nn import functional
 from factcurve.studies.examples import to_batch
 from factcurve.studies.forecast.config import FixSettings
 from factcurve.studies.forecast.subject import Subject
-from fictional_knowledge.errors import InputError
+from fictional_knowledge.errors import InputError, RunStopped
 from injection.batch import Batch
 from injection.config import TrainConfig
 from injection.engines.base import StepResult, TorchEngine
@@ -32,7 +32,10 @@ class Replay:
 def fix_error(subject: Subject, span: TokenSpan, settings: FixSettings, replay: Replay | None = None) -> None:
     """Train the weights that take gradients on `span`, from an empty optimizer state."""
     kind = _HeadEngine if settings.weights == "head" else _FixEngine
-    train(kind(subject, span, settings, replay), _FixStage(to_batch([span])), seed=0)
+    try:
+        train(kind(subject, span, settings, replay), _FixStage(to_batch([span])), seed=0)
+    except RunStopped as stop:  # the loop speaks of a checkpoint, but a fix is too short to have one
+        raise RunStopped("interrupted. The same command resumes.", stop.exit_code) from stop
 
 
 @contextmanager
