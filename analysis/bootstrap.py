@@ -35,7 +35,8 @@ class Resampler:
     def __init__(self, facts: Sequence[int], resamples: int, seed: int) -> None:
         self.facts = np.array(sorted(facts))
         n = len(self.facts)
-        rng = np.random.default_rng([seed, int(self.facts[0]), n])
+        gaps = np.flatnonzero(np.diff(self.facts) > 1)  # with the first fact and n, they identify the set
+        rng = np.random.default_rng([seed, self.facts[0], n, *self.facts[gaps], *self.facts[gaps + 1]])
         picks = rng.integers(n, size=(resamples, n)) + n * np.arange(resamples)[:, None]
         counts = np.bincount(picks.ravel(), minlength=resamples * n).reshape(resamples, n)
         self.counts = np.vstack([np.ones(n), counts])  # (draws, facts)

@@ -49,6 +49,9 @@ class Comparison:
     setups: tuple[Setup, ...]
     groups: tuple[PooledGroup, ...]
     contrasts: tuple[Contrast, ...]  # each set-up less the first
+    inner_contrasts: dict[
+        str, tuple[Contrast, ...]
+    ]  # by label: between its own arms and kinds, if it pools runs
     warnings: tuple[str, ...]
 
 
@@ -65,7 +68,7 @@ def compare(results: Sequence[Analysis], labels: Sequence[str | None] = (), pool
         recipe = _recipe(result) if pool else None
         pools[("label", label) if label else ("recipe", recipe or str(number))].append(result)
     names = _names([runs[0].source for runs in pools.values()])
-    setups, groups, warnings = [], [], _mismatches(results)
+    setups, groups, inner, warnings = [], [], {}, _mismatches(results)
     for ((how, key), runs), name in zip(pools.items(), names, strict=True):
         label = key if how == "label" else name + (f" +{len(runs) - 1}" if len(runs) > 1 else "")
         warnings += _check_pool(label, runs)
@@ -77,8 +80,11 @@ def compare(results: Sequence[Analysis], labels: Sequence[str | None] = (), pool
         for group in (group for run in runs for group in run.groups):
             members[group.arm, group.kind].append(group)
         groups += [_pool_group(label, same, runs[0]) for same in members.values()]
+        if len(runs) > 1:
+            inner[label] = _pool_contrasts(label, runs)
     warnings += _run_warnings(results)
-    return Comparison(tuple(setups), tuple(groups), _contrasts(groups, setups[0].label), tuple(warnings))
+    between = _contrasts(groups, setups[0].label)
+    return Comparison(tuple(setups), tuple(groups), between, inner, tuple(warnings))
 
 
 def _recipe(result: Analysis) -> str | None:
@@ -159,13 +165,26 @@ def pool_estimates(estimates: Sequence[Estimate], rng: np.random.Generator) -> E
     return estimate(pooled)
 
 
-def _pool_group(label: str, same: Sequence[Group], run: Analysis) -> PooledGroup:
-    def pooled(metric: str) -> Estimate:
-        # One stream for all of a set-up's metrics, so that a seed moves the level and the slope together.
-        rng = np.random.default_rng([run.settings.seed, *label.encode()])
-        return pool_estimates([group.get(metric) for group in same], rng)
+def _stream(label: str, run: Analysis) -> np.random.Generator:
+    """The same for all of a set-up's metrics, so that a seed moves the level and the slope together."""
+    return np.random.default_rng([run.settings.seed, *label.encode()])
 
-    metrics = {metric: pooled(metric) for metric in AVERAGED}
+
+def _pool_contrasts(label: str, runs: Sequence[Analysis]) -> tuple[Contrast, ...]:
+    """Subtract within a seed and then pool, so that what a seed does to both sides cancels."""
+    gaps = defaultdict(list)
+    for item in (item for run in runs for item in run.contrasts):
+        gaps[item.first, item.second, item.within, item.metric].append(item.difference)
+    # One that some seed lacks is left out: the seeds that have it would not be a fair sample.
+    return tuple(
+        Contrast(*key, pool_estimates(own, _stream(label, runs[0])))
+        for key, own in gaps.items()
+        if len(own) == len(runs)
+    )
+
+
+def _pool_group(label: str, same: Sequence[Group], run: Analysis) -> PooledGroup:
+    metrics = {m: pool_estimates([group.get(m) for group in same], _stream(label, run)) for m in AVERAGED}
     low = metrics["corrected_effectivity"].low
     distinguishable = None if math.isnan(low) else low > 1e-9
     for side in SIDES:

@@ -1,72 +1,27 @@
-"""Figures, sized for a paper's page. Kinds differ in marker as well as in colour (Okabe and Ito's palette)."""
+"""The figures of an analysis and of a comparison. Kinds differ in marker as well as in colour."""
 
-import io
 import math
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import MaxNLocator
 
 from analysis.bootstrap import estimate, nanmean
 from analysis.comparison import Comparison
 from analysis.corrected import by_fact
+from analysis.drawing import GREY, PALETTE, WIDTH, Drawn, log_x, render, report_style, shorten
 from analysis.results import Analysis, Estimate, Group, Metrics
 from analysis.study import Study
 from analysis.threshold import Thresholds
 from analysis.timing import NEVER, Timing
-from analysis.wording import amount, unit
+from analysis.wording import unit
 from fictional_knowledge.schema import KINDS
 
-PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 COLOURS, MARKERS = dict(zip(KINDS, PALETTE, strict=False)), dict(zip(KINDS, "os^", strict=True))
-GREY = "#777777"
-WIDTH = 7.0  # inches
-STYLE: Any = {
-    "font.size": 8,
-    "axes.titlesize": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "lines.linewidth": 1.1,
-    "lines.markersize": 3.5,
-    "legend.frameon": False,
-    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
-    "text.parse_math": False,  # a `$` in an arm's name is a dollar sign
-    "text.usetex": False,
-}
-
-
-class Drawn(NamedTuple):
-    name: str
-    caption: str
-    png: bytes
-    pdf: bytes
-
-
-@contextmanager
-def _style() -> Iterator[None]:
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
-        yield
-
-
-def _render(name: str, caption: str, figure: Figure) -> Drawn:
-    png, pdf = io.BytesIO(), io.BytesIO()
-    figure.savefig(png, format="png", dpi=300)
-    figure.set_layout_engine("none")
-    figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-    return Drawn(name, caption, png.getvalue(), pdf.getvalue())
-
-
-def _short(text: str, width: int = 26) -> str:
-    text = "".join(letter if letter.isprintable() else " " for letter in text)
-    return text if len(text) <= width else text[: width - 1] + "…"
 
 
 def _panels(titles: Sequence[str], x: str, y: str, share_y: bool = True) -> tuple[Figure, list[Axes]]:
@@ -75,7 +30,7 @@ def _panels(titles: Sequence[str], x: str, y: str, share_y: bool = True) -> tupl
     figure = Figure((WIDTH if columns > 1 else 5, 0.5 + 2.1 * rows), layout="constrained")
     axes = list(figure.subplots(rows, columns, sharey=share_y, squeeze=False).flat)
     for number, (panel, title) in enumerate(zip(axes, titles, strict=False)):
-        panel.set(title=_short(title), xlabel=x, ylabel="" if number % columns else y)
+        panel.set(title=shorten(title), xlabel=x, ylabel="" if number % columns else y)
         panel.axhline(0, color="#bbbbbb", linewidth=0.6, zorder=0)
     for spare in axes[len(titles) :]:
         spare.set_visible(False)
@@ -91,14 +46,6 @@ def _legend(figure: Figure, kinds: Sequence[str], **others: dict[str, Any]) -> N
     figure.legend(
         handles, list(styles), loc="outside upper center", ncols=6 if figure.get_figwidth() == WIDTH else 3
     )
-
-
-def _log_x(panel: Axes) -> None:
-    panel.set_xscale("log")
-    low, high = panel.dataLim.intervalx
-    panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 60 * low else (1,)))
-    panel.xaxis.set_major_formatter(FuncFormatter(lambda value, _: amount(value)))
-    panel.xaxis.set_minor_formatter(NullFormatter())
 
 
 def _points(panel: Axes, x: Any, found: Sequence[Estimate], **style: Any) -> None:
@@ -174,7 +121,7 @@ def retainability_figure(result: Analysis, side: str) -> Figure | None:
         _band(panel, list(fit.at), list(fit.at.values()), colour)
         line = fit.intercept.value - fit.decay_constant.value * np.log10(fit.t[[0, -1]])
         panel.plot(fit.t[[0, -1]], line, color=colour, linestyle="--", linewidth=0.8, alpha=faint)
-        _log_x(panel)
+        log_x(panel)
     # One group's wide band should not flatten all the curves.
     values = np.concatenate([fit.values for _, fit in fits])
     axes[0].set_ylim(max(-2, min(0, values.min()) - 0.1), min(3, max(1, values.max()) + 0.2))
@@ -241,7 +188,7 @@ def sweep_figure(result: Analysis, found: Thresholds) -> Figure | None:
         )
         panel.plot(x, [point.predicted.value for point in sweep.points], color=colour, linestyle="--")
         panel.axhline(found.gain, color=GREY, linestyle=":")
-        _log_x(panel)
+        log_x(panel)
         panel.set_xticks(x)
     _legend(figure, [s.kind for s in found.sweeps], predicted={"linestyle": "--"}, learned={"linestyle": ":"})
     return figure
@@ -298,9 +245,9 @@ def analysis_figures(result: Analysis, found: Thresholds) -> list[Drawn]:
             "Training loss. If the background's moves much, so does every probe.",
         ),
     }
-    with _style():
+    with report_style():
         return [
-            _render(name, caption, figure) for name, (draw, caption) in plans.items() if (figure := draw())
+            render(name, caption, figure) for name, (draw, caption) in plans.items() if (figure := draw())
         ]
 
 
@@ -312,7 +259,7 @@ def comparison_figure(found: Comparison, time_unit: str) -> list[Drawn]:
     metrics[f"x_intercept_log10_{time_unit}"] = f"x-intercept, log₁₀ {time_unit}"
     rows = list(dict.fromkeys((group.arm, group.kind) for group in found.groups))
     labels, sides = [setup.label for setup in found.setups], ["", "corrected_"] if corrected else [""]
-    with _style():
+    with report_style():
         height = len(sides) * (0.7 + len(rows) * max(0.2, 0.08 * len(labels))) + 0.4
         figure = Figure((WIDTH, height), layout="constrained")
         axes = figure.subplots(len(sides), 3, sharey=True, squeeze=False)
@@ -337,8 +284,8 @@ def comparison_figure(found: Comparison, time_unit: str) -> list[Drawn]:
                         math.floor(min(values, default=1)) - 1, min(max(values, default=1), 20) + 3
                     )
                 panel.set_xlabel(title + ("\n(corrected)" if side else ""))
-            panels[0].set_yticks(range(len(rows)), [f"{_short(arm, 16)}, {kind}" for arm, kind in rows])
+            panels[0].set_yticks(range(len(rows)), [f"{shorten(arm, 16)}, {kind}" for arm, kind in rows])
             panels[0].set_ylim(len(rows) - 0.5, -0.5)
         handles = [Line2D([], [], **style) for style in styles]
-        figure.legend(handles, [_short(label) for label in labels], loc="outside upper center", ncols=4)
-        return [_render("comparison", "The runs side by side, with 95% intervals.", figure)]
+        figure.legend(handles, [shorten(label) for label in labels], loc="outside upper center", ncols=4)
+        return [render("comparison", "The runs side by side, with 95% intervals.", figure)]

@@ -160,4 +160,9 @@ def comparison_findings(found: Comparison) -> list[str]:
             "would give about one in twenty."
         )
         sentences += [f"For {item.within}, {_difference(item)}." for item in clear[:8]]
+    for label, own in found.inner_contrasts.items():
+        side = "corrected_" if any(item.metric.startswith("corrected_") for item in own) else ""
+        metrics = (f"{side}effectivity", f"{side}decay_constant")
+        clear = [item for item in own if item.metric in metrics and _clear(item)]
+        sentences += [f"In {label} ({item.within}), {_difference(item)}." for item in clear[:6]]
     return sentences or ["These runs share no group with intervals, so they are only set side by side."]

@@ -15,13 +15,13 @@ from analysis.bootstrap import nanmean, ratio
 from analysis.comparison import Comparison
 from analysis.findings import analysis_findings, comparison_findings
 from analysis.results import Analysis
-from analysis.threshold import find_thresholds
+from analysis.threshold import Thresholds, find_thresholds
 from analysis.timing import encounters_by_fact
 from fictional_knowledge.errors import InputError
 from fictional_knowledge.files import replacing
 
 if TYPE_CHECKING:
-    from analysis.figures import Drawn
+    from analysis.drawing import Drawn
 
 SIGNATURE = b'<meta name="generator" content="factcurve'
 CURVE_POINTS = 300
@@ -63,7 +63,7 @@ def check_folder(folder: Path, layout: Layout) -> None:
         )
 
 
-def _write(
+def write_files(
     folder: Path, layout: Layout, csv: dict[str, list[export.Row]], figures: Sequence["Drawn"], **page: Any
 ) -> Path:
     import jinja2
@@ -85,12 +85,12 @@ def _write(
     return folder / layout.page
 
 
-def write_report(result: Analysis, out_dir: str | Path) -> Path:
+def write_report(result: Analysis, out_dir: str | Path, thresholds: Thresholds | None = None) -> Path:
     """Write or refresh the report in `out_dir`, and return the path of its page."""
     from analysis.figures import analysis_figures
 
     check_folder(Path(out_dir), ANALYSIS)
-    found = find_thresholds(result)
+    found = thresholds or find_thresholds(result)
     controls = wording.forgetting_table(result, "control")
     sections = {
         "Metrics": wording.main_tables(result),
@@ -101,7 +101,7 @@ def write_report(result: Analysis, out_dir: str | Path) -> Path:
     meta = dict(result.meta)
     meta.pop("warnings", None)
     nested = {key: meta.pop(key) for key in list(meta) if isinstance(meta[key], dict)}
-    return _write(
+    return write_files(
         Path(out_dir),
         ANALYSIS,
         export.csv_tables(result),
@@ -110,7 +110,7 @@ def write_report(result: Analysis, out_dir: str | Path) -> Path:
         source=result.source,
         findings=analysis_findings(result, found),
         sections={name: own for name, own in sections.items() if own},
-        warnings=[*result.warnings, *tables.threshold_notes(found)],
+        warnings=[*found.warnings, *tables.threshold_notes(found)],
         settings={f"run: {key}": value for key, value in meta.items()} | export.settings_object(result),
         config=nested and json.dumps(nested, indent=2, ensure_ascii=False, default=str),
         facts=_facts(result),
@@ -121,7 +121,7 @@ def write_comparison(found: Comparison, results: Sequence[Analysis], out_dir: Pa
     from analysis.figures import comparison_figure
 
     check_folder(out_dir, COMPARISON)
-    return _write(
+    return write_files(
         out_dir,
         COMPARISON,
         {"comparison.csv": tables.comparison_rows(found)},

@@ -58,7 +58,8 @@ def threshold_tables(found: Thresholds) -> list[Table]:
         for p in g.predictions
     ]
     points = [
-        [p.arm + (" (fitted)" if p.arm == s.predicted_from else ""), s.kind, str(p.interval), str(p.times)]
+        [p.arm + " (fitted)" * (p.arm == s.predicted_from and not found.predicted_by), s.kind]
+        + [str(p.interval), str(p.times)]
         + [interval(gain) for gain in (p.measured, p.predicted)]
         for s in found.sweeps
         for p in s.points
@@ -70,7 +71,7 @@ def threshold_tables(found: Thresholds) -> list[Table]:
             sweep_amounts(s, s.measured_steps),
             sweep_amounts(s, s.measured_tokens, found.tokens_per_step or 1),
             sweep_amounts(s, s.predicted_steps),
-            number(s.ratio.value),
+            amounts(s.ratio),
         ]
         for s in found.sweeps
     ]
@@ -95,6 +96,7 @@ def threshold_tables(found: Thresholds) -> list[Table]:
             "(c) The gain left by each interval",
             ["arm", "kind", "interval", "times", "measured", "predicted"],
             points,
+            f"predicted from {found.predicted_by}" if found.predicted_by else "",
         ),
         Table(
             f"(c) Measured: the interval at which that gain falls to {found.gain:.3g}",
@@ -164,10 +166,11 @@ def comparison_tables(found: Comparison, unit: str = "steps") -> list[Table]:
         ]
         columns = ["arm", "kind", "run", "effectivity", "decay constant", f"x-int., log10 {unit}"]
         tables.append(Table(f"{way}, with 95% intervals", columns, rows, marked(groups)))
-    corrected = any(item.metric.startswith("corrected_") for item in found.contrasts)
-    tables.append(
-        contrast_table(found.contrasts, "corrected_" if corrected else "", "Each run less the first")
-    )
+    contrasts = {"Each run less the first": found.contrasts}
+    contrasts |= {f"Within {label}, over its seeds": own for label, own in found.inner_contrasts.items()}
+    tables += [
+        contrast_table(own, side, title) for title, own in contrasts.items() for side in ("", "corrected_")
+    ]
     return [table for table in tables if table.rows]
 
 
@@ -186,7 +189,14 @@ def comparison_rows(found: Comparison) -> list[dict[str, Any]]:
 
 
 def comparison_object(found: Comparison) -> dict[str, Any]:
-    parts = {"groups": comparison_rows(found), "contrasts": contrast_rows(found.contrasts)}
+    inner = [
+        {"label": label} | row for label, own in found.inner_contrasts.items() for row in contrast_rows(own)
+    ]
+    parts = {
+        "groups": comparison_rows(found),
+        "contrasts": contrast_rows(found.contrasts),
+        "inner_contrasts": inner,
+    }
     return plain(
         {"format_version": FORMAT_VERSION, "runs": found.setups, **parts, "warnings": found.warnings}
     )

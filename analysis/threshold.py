@@ -89,6 +89,7 @@ class Thresholds:
     corpus_steps: float | None
     groups: tuple[GroupThreshold, ...]
     sweeps: tuple[Sweep, ...]
+    predicted_by: str | None  # the other run whose model predicts the sweeps
     warnings: tuple[str, ...]
 
 
@@ -100,16 +101,20 @@ def find_thresholds(
     intervals: Sequence[int] = (),
     corpus_tokens: float | None = None,
     from_arm: str | None = None,
+    from_run: Analysis | None = None,
 ) -> Thresholds:
     """Find the longest interval that leaves `gain`, and predict the gain of other schedules.
 
     The count of encounters is the largest of `times`, or as many as fit into `corpus_tokens`, or else each
-    arm's own. Predictions are made for every pair of `intervals` and `times`.
+    arm's own. Predictions are made for every pair of `intervals` and `times`. A sweep of intervals is predicted
+    from one arm, of this run or of `from_run`.
     """
     tokens = result.settings.tokens_per_step
     check_request(gain, times, intervals, corpus_tokens)
-    if from_arm and from_arm not in (arms := {group.arm for group in result.groups}):
-        raise InputError(f"{result.source} has no injected arm '{from_arm}'; {did_you_mean(from_arm, arms)}")
+    teacher = from_run or result
+    if from_arm and from_arm not in (arms := {group.arm for group in teacher.groups}):
+        raise InputError(f"{teacher.source} has no injected arm '{from_arm}'; {did_you_mean(from_arm, arms)}")
+    warnings = (*result.warnings, *(_differences(result, from_run) if from_run else ()))
     corpus_steps = None
     if corpus_tokens:
         if not tokens:
@@ -125,8 +130,39 @@ def find_thresholds(
         )
         for group in result.groups
     )
-    sweeps = _sweeps(result, correctors, models, gain, from_arm)
-    return Thresholds(result.source, gain, tokens, corpus_steps, groups, sweeps, result.warnings)
+    sweeps = _sweeps(
+        result, correctors, teacher, _fit_models(teacher)[1] if from_run else models, gain, from_arm
+    )
+    if from_run and not sweeps:
+        raise InputError(
+            f"{result.source} has no arms of one regime that differ in interval, so none to predict"
+        )
+    predicted_by = from_run.source if from_run else None
+    return Thresholds(result.source, gain, tokens, corpus_steps, groups, sweeps, predicted_by, warnings)
+
+
+def _differences(result: Analysis, other: Analysis) -> list[str]:
+    """Refuse a run whose numbers are on another scale, and warn of one that was trained otherwise."""
+    scales = [(r.settings.resamples, r.log and (r.log.span, r.log.reduce)) for r in (result, other)]
+    if scales[0] != scales[1]:
+        raise InputError(
+            f"{other.source} cannot predict {result.source}: both must be per-step logs, analysed with the same "
+            "span, reduction and resamples"
+        )
+
+    def training(run: Analysis) -> dict[str, object]:
+        config = run.meta.get("config") or {}
+        rates = {key: config.get("train", {}).get(key) for key in ("lr", "lr_schedule", "weight_decay")}
+        described = {key: run.meta.get(key) for key in ("model", "revision", "first_step")}
+        corpus = {key: value for key, value in config.get("corpus", {}).items() if key in ("source", "path")}
+        return described | rates | {"tokens a step": run.settings.tokens_per_step, "corpus": corpus}
+
+    changed = [key for key, value in training(result).items() if value != training(other)[key]]
+    if changed:
+        return [
+            f"{other.source} differs in {', '.join(changed)}, and its model holds only for its own training."
+        ]
+    return []
 
 
 def check_request(gain: float, times: Sequence[int], intervals: Sequence[int], corpus: float | None) -> None:
@@ -290,10 +326,12 @@ def _crossing(intervals: Sequence[int], gains: Sequence[Estimate], gain: float) 
 def _sweeps(
     result: Analysis,
     correctors: dict[Key, Corrector],
+    teacher: Analysis,
     models: dict[Key, Accumulation],
     gain: float,
     from_arm: str | None,
 ) -> tuple[Sweep, ...]:
+    """`models` are those of `teacher`, which may be `result` itself."""
     families = defaultdict(list)
     for group in sorted(result.groups, key=lambda group: group.interval or 0):
         if (corrector := correctors.get((group.arm, group.kind))) and (point := _measure(group, corrector)):
@@ -303,7 +341,8 @@ def _sweeps(
         intervals = [point.interval for point in points]
         if len(set(intervals)) < 2:
             continue
-        fitted = [point.arm for point in points if (point.arm, kind) in models]
+        alike = (group for group in teacher.groups if (group.regime, group.kind) == (regime, kind))
+        fitted = [g.arm for g in sorted(alike, key=lambda g: g.interval or 0) if (g.arm, kind) in models]
         # One arm alone predicts, so that the others test the model instead of shaping it.
         source = from_arm or (fitted[(len(fitted) - 1) // 2] if fitted else None)
         if model := models.get((source or "", kind)):

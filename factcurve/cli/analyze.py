@@ -125,6 +125,12 @@ def threshold(
     from_arm: Annotated[
         str | None, typer.Option(help="The arm that predicts a sweep. Default: the middle interval.")
     ] = None,
+    from_run: Annotated[
+        Path | None, typer.Option(metavar="LOG", help="Predict the sweep from an arm of this other run.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="Write the report, with these thresholds in it, to this folder.")
+    ] = None,
     as_json: JsonFlag = False,
     preset: logs.PresetOption = Preset.paper,
     window: logs.Window = None,
@@ -139,7 +145,7 @@ def threshold(
     tokens_per_step: logs.TokensPerStep = None,
 ) -> None:
     """Find how often a fact must appear to be learned."""
-    from analysis import tables
+    from analysis import report, tables
     from analysis.threshold import check_request, find_thresholds
 
     counts, intervals, corpus = (
@@ -148,13 +154,24 @@ def threshold(
         _tokens(corpus_tokens),
     )
     check_request(gain, counts, intervals, corpus)
-    result = Reader.of(locals()).analyze(log)
+    if out:
+        report.check_folder(out, report.ANALYSIS)
+    reader = Reader.of(locals())
+    result, other = reader.analyze(log), reader.analyze(from_run) if from_run else None
     found = find_thresholds(
-        result, gain, times=counts, intervals=intervals, corpus_tokens=corpus, from_arm=from_arm
+        result,
+        gain,
+        times=counts,
+        intervals=intervals,
+        corpus_tokens=corpus,
+        from_arm=from_arm,
+        from_run=other,
     )
     if as_json:
         print_json(tables.thresholds_object(found))
     show([] if as_json else tables.threshold_tables(found), [*found.warnings, *tables.threshold_notes(found)])
+    if out:
+        note(f"Report: {report.write_report(result, out, found)}")
 
 
 @app.command()

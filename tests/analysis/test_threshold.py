@@ -139,3 +139,48 @@ def test_pooling_counts_shared_facts_once_and_adds_what_seeds_differ_by(between_
         )
         hits.append(pooled.low < 0 < pooled.high)
     assert 0.92 < np.mean(hits) < 0.985
+
+
+def test_another_run_predicts_a_sweep_that_it_never_saw(fitted):
+    result = analyze(planted_log(every(8), every(40), every(80), last=400, noise=0.002), QUICK)
+    found = find_thresholds(result, left(30, 5), from_run=fitted)
+    (sweep,), (saved,) = found.sweeps, find_thresholds(fitted, intervals=[8, 40, 80]).groups
+    assert (sweep.predicted_from, found.predicted_by) == ("every-20", "planted")
+    assert [point.predicted for point in sweep.points] == [item.gain for item in saved.predictions]
+    assert sweep.ratio.value == pytest.approx(1, rel=0.1)
+    assert not any("differs in" in warning for warning in found.warnings)
+
+
+def test_a_predicting_run_must_be_alike(fitted):
+    log = planted_log(every(8), every(20), last=110)
+    faster = replace(log, meta=log.meta | {"config": {"train": {"lr": 1.0}}})
+    assert "differs in lr" in find_thresholds(analyze(faster, QUICK), from_run=fitted).warnings[-1]
+    with pytest.raises(InputError, match="same span"):
+        find_thresholds(analyze(replace(log, reduce="sum"), QUICK), from_run=fitted)
+    with pytest.raises(InputError, match="none to predict"):
+        find_thresholds(fitted, from_run=fitted)
+
+
+def test_contrasts_within_a_set_up_are_pooled_so_that_a_seeds_own_level_cancels():
+    def seeded(seed):
+        arms = [
+            Planted(regime, steps=(0, 20), gain=gain + seed, regime=regime)
+            for regime, gain in (("duplicate", 1.3), ("paraphrase", 1.0))
+        ]
+        return analyze(planted_log(*arms, last=70, noise=0.01, seed=seed), QUICK)
+
+    runs = list(map(seeded, range(3)))
+    found = compare(runs, ["all"] * 3)
+    gap = next(c.difference for c in found.inner_contrasts["all"] if c.metric == "corrected_effectivity")
+    each = [
+        run.groups[0].corrected.effectivity.value - run.groups[1].corrected.effectivity.value for run in runs
+    ]
+    assert gap.value == pytest.approx(np.mean(each)) and 0.25 < gap.low < gap.high < 0.35
+    duplicate, paraphrase = (group.metrics["corrected_effectivity"] for group in found.groups)
+    assert duplicate.low < paraphrase.high  # apart from each other, the two would not be told apart
+    assert compare(runs[:1]).inner_contrasts == {}
+
+
+def test_different_sets_of_facts_are_resampled_independently():
+    first, second = (Resampler(facts, 50, 0).counts for facts in ([0, 3, 4, 9], [0, 2, 5, 6]))
+    assert (first != second).any() and (first == Resampler([9, 4, 3, 0], 50, 0).counts).all()

@@ -171,3 +171,13 @@ def test_an_overlap_file_for_other_facts_is_refused(cli, run, tmp_path, change, 
 def test_mistakes_get_a_message(cli, run, arguments, message):
     outcome = cli(*arguments, run)
     assert (outcome.code, outcome.out) == (2, "") and message in outcome.err
+
+
+def test_threshold_writes_a_report_with_another_runs_predictions(cli, run, tmp_path):
+    other = save(tmp_path / "other", planted_log(Planted("fit", steps=(0, 20, 40), decay=0.4), last=150))
+    found = cli(
+        "threshold", run, "--from-run", other, "--gain", 1.2, "--out", tmp_path / "out", "--json", *QUICK
+    )
+    assert found.json["sweeps"][0]["predicted_from"] == "fit"
+    page = (tmp_path / "out/report.html").read_text(encoding="utf-8")
+    assert f"predicted from {other}" in page and "falls to 1.2" in page

@@ -8,11 +8,13 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from analysis.drawing import GREY, PALETTE, WIDTH
+from analysis.wording import Table
 from factcurve.studies.forecast.config import ForecastConfig
 from factcurve.studies.forecast.measures import by_error, mean_and_error, measure
 from factcurve.studies.forecast.run import Outcome
 from factcurve.studies.forecast.saved import FORECASTER
-from factcurve.studies.page import GREY, PALETTE, WIDTH, Plot, Table, write_page
+from factcurve.studies.page import Plot, write_page
 from fictional_knowledge.files import replacing
 
 Row = dict[str, Any]

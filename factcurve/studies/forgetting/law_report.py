@@ -108,7 +108,7 @@ def _draw(fit: Fit) -> "Figure":
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
-    from factcurve.studies.page import GREY, PALETTE, WIDTH, log_x
+    from analysis.drawing import GREY, PALETTE, WIDTH, log_x
 
     runs, is_forgetting = fit.runs, isinstance(fit.law, Forgetting)
     sizes, fractions = np.unique(runs.params).tolist(), np.unique(runs.p).tolist()

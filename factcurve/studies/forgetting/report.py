@@ -8,14 +8,15 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from analysis.drawing import PALETTE, WIDTH, shorten
 from analysis.export import csv_text
-from analysis.wording import amount
+from analysis.wording import Table, amount
 from factcurve.studies.forgetting.config import ForgettingConfig
 from factcurve.studies.forgetting.fitting import fit_law, fit_object
 from factcurve.studies.forgetting.law_report import law_plot, law_tables
 from factcurve.studies.forgetting.reading import read_runs
 from factcurve.studies.forgetting.run import Run
-from factcurve.studies.page import PALETTE, WIDTH, Plot, Table, label, write_page
+from factcurve.studies.page import Plot, write_page
 from fictional_knowledge.files import write_text
 
 FORMAT_VERSION = 1
@@ -138,7 +139,7 @@ def _draw_curves(runs: Sequence[Run]) -> Figure:
         panel = panels[models.index(row["model"]), tokens.index(row["tokens"])]
         panel.plot(*zip(*run.curve[1:], strict=True), **style)  # the start would dwarf the turn
         panel.plot(row["step"], row["finetuning_loss"], "o", color=style["color"])
-        name = label(row["model"].replace("\\", "/").rpartition("/")[2], 18)
+        name = shorten(row["model"].replace("\\", "/").rpartition("/")[2], 18)
         panel.set(title=f"{name}, {amount(row['tokens'])} tokens", xlabel="step")
     for panel in panels[:, 0]:
         panel.set_ylabel("validation loss")

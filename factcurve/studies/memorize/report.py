@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from analysis.drawing import GREY, PALETTE, WIDTH, shorten
+from analysis.wording import Table
 from factcurve.studies.memorize.config import MemorizeConfig
 from factcurve.studies.memorize.results import Estimate
 from factcurve.studies.memorize.run import Outcome
-from factcurve.studies.page import GREY, PALETTE, WIDTH, Plot, Table, label, write_page
+from factcurve.studies.page import Plot, write_page
 from probes.hdf5 import read_hdf5
 
 Row = dict[str, Any]
@@ -202,7 +204,7 @@ def _draw_shares(methods: list[Row]) -> Figure:
         )
         panel.axvline(value[0], color=GREY, linewidth=0.6, zorder=0)
         panel.set(title=titles[key], xlabel="exact match, %", xlim=(-3, 103), ylim=(len(methods) - 0.5, -0.5))
-        panel.set_yticks(range(len(methods)), [label(method["method"]) for method in methods])
+        panel.set_yticks(range(len(methods)), [shorten(method["method"]) for method in methods])
     return figure
 
 
@@ -228,5 +230,5 @@ def _draw_curves(curves: dict[str, tuple[np.ndarray, np.ndarray, list[int]]]) ->
         )
     first.set(title="Stage 1", xlabel="step", ylabel="log probability a token")
     later.set(title="Later training", xlabel="steps since stage 1 ended")
-    figure.legend(lines, [label(name) for name in curves], loc="outside lower center", ncols=4)
+    figure.legend(lines, [shorten(name) for name in curves], loc="outside lower center", ncols=4)
     return figure

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from factcurve.studies.page import GREY, PALETTE, WIDTH, Plot, Table, label, write_page
+from analysis.drawing import GREY, PALETTE, WIDTH, shorten
+from analysis.wording import Table
+from factcurve.studies.page import Plot, write_page
 from factcurve.studies.select.choosing import rank_correlations
 from factcurve.studies.select.config import SelectConfig
 from factcurve.studies.select.evaluation import HELD_OUT
@@ -168,7 +170,7 @@ def _draw_scores(config: SelectConfig, outcome: Outcome) -> Figure:
         shown = np.log10(values) if name == "perplexity" else values
         bins = panel.hist(shown, 40, color=GREY, alpha=0.35, label="corpus")[1]
         for number, selection in enumerate(s for s in config.selections if s.score == name):
-            style = {"color": PALETTE[number % len(PALETTE)], "label": label(selection.label)}
+            style = {"color": PALETTE[number % len(PALETTE)], "label": shorten(selection.label)}
             panel.hist(shown[outcome.chosen[selection.label]], bins, histtype="step", **style)
         panel.set(xlabel="log10 perplexity" if name == "perplexity" else name, ylabel="documents")
         panel.set_ylim(top=1.4 * panel.get_ylim()[1])
@@ -183,5 +185,5 @@ def _draw_losses(arms: list[Row]) -> Figure:
         panel.plot([arm[f"{text}_loss"] for arm in arms], range(len(arms)), "o", color=colour)
         panel.axvline(untrained[f"{text}_loss"], color=GREY, linewidth=0.8)
         panel.set(title=f"{text.capitalize()} text", xlabel="nats a token", ylim=(len(arms) - 0.5, -0.5))
-        panel.set_yticks(range(len(arms)), [label(arm["arm"]) for arm in arms])
+        panel.set_yticks(range(len(arms)), [shorten(arm["arm"]) for arm in arms])
     return figure
