@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import filelock
+
 from fictional_knowledge.errors import InputError
 
 LFS_POINTER = b"version https://git-lfs"
@@ -71,6 +73,19 @@ def write_text(path: str | Path, text: str) -> None:
     """Write UTF-8 text, all of it or none."""
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8", newline="")
+
+
+def take_lock(lock_file: Path, guarded: Path) -> filelock.BaseFileLock:
+    """Become the only writer of `guarded`, until the lock is released or the process dies."""
+    lock_file.parent.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(lock_file, thread_local=False)
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout as error:
+        raise InputError(
+            f"another process is writing {guarded}. Wait for it, or choose another output folder."
+        ) from error
+    return lock
 
 
 def remove_partials(path: Path) -> None:

@@ -18,7 +18,7 @@ _EOS_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 
 
 @contextmanager
-def _loading(what: str, name: str, revision: str | None) -> Iterator[dict[str, Any]]:
+def hub_loading(what: str, name: str, revision: str | None) -> Iterator[dict[str, Any]]:
     """Yield the arguments for `from_pretrained`, and turn its failure into a message."""
     if Path(name).is_absolute() and not Path(name).exists():
         raise InputError(f"cannot load the {what}: {name} does not exist")
@@ -36,7 +36,7 @@ def _loading(what: str, name: str, revision: str | None) -> Iterator[dict[str, A
 def load_tokenizer(config: ModelConfig) -> Any:
     """Load the tokenizer from a hub id, a folder or a tokenizer.json, and make sure that it can end a text."""
     name = config.tokenizer or config.name
-    with _loading("tokenizer", name, None if config.tokenizer else config.revision) as options:
+    with hub_loading("tokenizer", name, None if config.tokenizer else config.revision) as options:
         if Path(name).is_file():
             tokenizer: Any = transformers.PreTrainedTokenizerFast(tokenizer_file=name)
         else:
@@ -57,7 +57,7 @@ def load_architecture(config: ModelConfig) -> Any:
         from injection import olmo
 
         return olmo.load_architecture(Path(config.name))
-    with _loading("model", config.name, config.revision) as options:
+    with hub_loading("model", config.name, config.revision) as options:
         architecture = transformers.AutoConfig.from_pretrained(config.name, **options)
     if getattr(architecture, "is_encoder_decoder", False):
         raise InputError(f"{config.name} is not a causal language model")
@@ -70,7 +70,7 @@ def load_model(config: ModelConfig) -> Any:
         from injection import olmo
 
         return olmo.load_model(Path(config.name))
-    with _loading("model", config.name, config.revision) as options:
+    with hub_loading("model", config.name, config.revision) as options:
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             config.name, dtype=torch.float32, output_loading_info=True, **options
         )

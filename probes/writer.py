@@ -9,12 +9,11 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-import filelock
 import h5py
 import numpy as np
 
 from fictional_knowledge.errors import InputError
-from fictional_knowledge.files import remove_partials, replacing
+from fictional_knowledge.files import remove_partials, replacing, take_lock
 from fictional_knowledge.schema import Probe
 from probes.journal import encode_record, journal_head
 from probes.log import Arm, Injection
@@ -61,14 +60,7 @@ class LogWriter:
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        self._lock = filelock.FileLock(self.path.with_name(f".{self.path.name}.lock"), thread_local=False)
-        try:
-            self._lock.acquire(timeout=0)
-        except filelock.Timeout as error:
-            raise InputError(
-                f"another process is writing {self.path}. Wait for it, or choose another output folder."
-            ) from error
+        self._lock = take_lock(self.path.with_name(f".{self.path.name}.lock"), self.path)
         self._journal: BinaryIO | None = None
         remove_partials(self.path)
         remove_partials(journal_path(self.path))

@@ -7,14 +7,10 @@ from typing import Annotated
 import typer
 
 from factcurve.cli.output import JsonFlag, note, print_json, print_table, say, warn
+from factcurve.cli.study_shared import StudyFile, StudyOut, show_study
 from factcurve.cli.training import Overrides
 
 app = typer.Typer()
-
-StudyFile = Annotated[
-    Path, typer.Argument(metavar="STUDY.yaml", help="The study's settings.", show_default=False)
-]
-StudyOut = Annotated[Path | None, typer.Option(help="The study's folder, in place of the config's `out`.")]
 
 
 class MethodName(StrEnum):
@@ -29,7 +25,6 @@ def forecast(
     path: StudyFile, overrides: Overrides = None, out: StudyOut = None, as_json: JsonFlag = False
 ) -> None:
     """Forecast which examples a correction makes the model forget, and replay them. The same command resumes."""
-    from factcurve.cli.study import _show
     from factcurve.studies.forecast.config import ForecastConfig
     from factcurve.studies.sources import load_study
 
@@ -41,7 +36,7 @@ def forecast(
         outcome = run.run_study(config, folder)
         summary = report.summarise(config, outcome)
         page = report.write_report(config, outcome, summary)
-    _show(summary, report.tables(summary), page, as_json)
+    show_study(summary, report.tables(summary), page, as_json)
     note(f"Forecaster, for `factcurve study breaks`: {summary['forecaster']}")
 
 
@@ -102,7 +97,6 @@ def select(
     as_json: JsonFlag = False,
 ) -> None:
     """Score a corpus, and write the parts of it to train on. The same command resumes."""
-    from factcurve.cli.study import _show
     from factcurve.studies.select.config import SelectConfig
     from factcurve.studies.sources import load_study
 
@@ -122,5 +116,5 @@ def select(
         trained = evaluator.run(folder, outcome) if evaluator else None
         summary = report.summarise(outcome, trained, evaluator.warnings if evaluator else [])
         page = report.write_report(config, outcome, summary)
-    _show(summary, report.tables(summary), page, as_json)
+    show_study(summary, report.tables(summary), page, as_json)
     note(f"Corpora, for `factcurve run`: {config.out / run.SELECTIONS}")

@@ -12,12 +12,11 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-import filelock
 import numpy as np
 import yaml
 
 from fictional_knowledge.errors import InputError
-from fictional_knowledge.files import replacing, write_text
+from fictional_knowledge.files import replacing, take_lock, write_text
 from injection.settings import Settings
 
 FORMAT_VERSION = 1
@@ -37,7 +36,6 @@ class StudyFolder:
         self._config = config.model_dump(mode="json")
         self._free = {*_ALWAYS_FREE, *free}
         self._identity: dict[str, Any] = {}
-        self._lock = filelock.FileLock(out / ".study.lock", thread_local=False)
 
     def __enter__(self) -> Self:
         if self.out.exists() and not self.out.is_dir():
@@ -46,13 +44,7 @@ class StudyFolder:
             raise InputError(
                 f"out: {self.out} holds '{taken[0].name}', but no study. Choose a new or empty folder."
             )
-        self.out.mkdir(parents=True, exist_ok=True)
-        try:
-            self._lock.acquire(timeout=0)
-        except filelock.Timeout as error:
-            raise InputError(
-                f"another process is writing {self.out}. Wait for it, or choose another output folder."
-            ) from error
+        self._lock = take_lock(self.out / ".study.lock", self.out)
         try:
             self._identity = self._stored_identity()
             self.check(self._flatten(self._config))

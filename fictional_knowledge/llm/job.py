@@ -10,11 +10,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from fictional_knowledge.dataset import check_destination, from_record, load_records, save_records, to_record
 from fictional_knowledge.errors import InputError
-from fictional_knowledge.files import write_text
+from fictional_knowledge.files import take_lock, write_text
 from fictional_knowledge.llm.client import Client
 from fictional_knowledge.llm.pipeline import Pipeline
 from fictional_knowledge.llm.prompts import load_prompts, read_texts
@@ -164,15 +162,11 @@ def run(job: Job, on_progress: Callable[[int, int, int], None] = lambda *_: None
 
     `on_progress` gets the facts that are finished, and the requests and tokens of this run.
     """
-    job.out.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(job.out.with_name(f".{job.replies_file.name}.lock"), timeout=0)
+    lock = take_lock(job.out.with_name(f".{job.replies_file.name}.lock"), job.out)
     try:
-        with lock:
-            return _run(job, on_progress)
-    except Timeout:
-        raise InputError(
-            f"another command is generating {job.out}. Wait for it, or choose another --out."
-        ) from None
+        return _run(job, on_progress)
+    finally:
+        lock.release()
 
 
 def _run(job: Job, on_progress: Callable[[int, int, int], None]) -> dict[str, Any]:

@@ -217,7 +217,7 @@ def test_no_dataset_is_overwritten_unasked(generate, server):
     assert "has changed" in generate("-n", 2).err
     assert generate("-n", 2, "--overwrite").code == 0
     with FileLock(".facts.replies.jsonl.lock"):
-        assert "another command" in generate("-n", 2).err
+        assert "another process" in generate("-n", 2).err
     Path("facts.replies.jsonl").unlink()
     assert "cannot be continued" in generate("-n", 2).err
     assert (len(server.requests), Path("facts.json").read_text(), Path("mine.json").read_text()) == (

@@ -59,7 +59,9 @@ def at_file_operation(count, out):
     calls = iter(range(1, 10**9))
 
     def hook(event, arguments):
-        changes = event in ("os.rename", "os.remove", "os.rmdir", "os.mkdir") or (event == "open" and arguments[1] == "w")
+        changes = event in ("os.rename", "os.remove", "os.rmdir", "os.mkdir") or (
+            event == "open" and arguments[1] == "w"
+        )
         ours = str(arguments[0] if arguments else "").startswith(str(out)) or event == "os.remove"
         if changes and ours and next(calls) == count:
             _die()
@@ -77,7 +79,9 @@ def inside_journal_write(count, _out):
 
 
 def inside_hdf5_write(count, _out):
-    _before_call(writer._ErrorKeepingFile, "write", count, lambda file, data: (file._file.write(data[:9]), _die()))
+    _before_call(
+        writer._ErrorKeepingFile, "write", count, lambda file, data: (file._file.write(data[:9]), _die())
+    )
 
 
 def after_milliseconds(count, _out):

@@ -82,7 +82,8 @@ def forecast_logits(
     upstream: Upstream, fix: Correction, kernel: torch.Tensor, rows: torch.Tensor | slice = slice(None)
 ) -> torch.Tensor:
     """Return logits₀ + kernel · Δ at each row's kept tokens, then at the error's. `kernel` is (rows, tokens)."""
-    assert fix.change is not None and fix.answer_change is not None and fix.answer_logits is not None
+    assert fix.change is not None and fix.answer is not None
+    assert fix.answer_change is not None and fix.answer_logits is not None
     kept = upstream.kept[rows]
     own = upstream.logits[rows] + torch.einsum("rkt,rt->rk", fix.change[kept], kernel)
     further = fix.answer_logits[rows] + kernel @ fix.answer_change.T

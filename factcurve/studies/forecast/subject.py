@@ -16,7 +16,14 @@ from factcurve.studies.forecast.seq2seq import AsCausal, encode_pairs
 from factcurve.studies.lora import lora_adapter, require_peft
 from fictional_knowledge.errors import InputError
 from injection.config import ModelConfig
-from injection.models import _loading, choose_device, load_model, load_tokenizer, tokenizer_hash, weights_hash
+from injection.models import (
+    choose_device,
+    hub_loading,
+    load_model,
+    load_tokenizer,
+    tokenizer_hash,
+    weights_hash,
+)
 from probes import kernels
 from probes.forward import Route, inference
 from probes.head import find_head, text_config
@@ -84,7 +91,7 @@ def load_subject(config: ModelConfig, match: Match, device: str) -> Subject:
     place, tokenizer = choose_device(device), load_tokenizer(config)
     model = None
     if not config.is_olmo_checkpoint:
-        with _loading("model", config.name, config.revision) as options:
+        with hub_loading("model", config.name, config.revision) as options:
             if transformers.AutoConfig.from_pretrained(config.name, **options).is_encoder_decoder:
                 model, report = transformers.AutoModelForSeq2SeqLM.from_pretrained(
                     config.name, dtype=torch.float32, output_loading_info=True, **options

@@ -13,7 +13,7 @@ from factcurve.studies.heldout import SpanScorer
 from factcurve.studies.select.config import EntropySettings, PerplexitySettings, SimilaritySettings
 from factcurve.studies.select.shards import Measure, Shard, shards
 from fictional_knowledge.errors import InputError, import_extra
-from injection.models import _loading, load_model, load_tokenizer, tokenizer_hash, weights_hash
+from injection.models import hub_loading, load_model, load_tokenizer, tokenizer_hash, weights_hash
 from probes.forward import inference
 from probes.head import text_config
 from probes.spans import TokenSpan, check_fit, encode, start_ids
@@ -32,7 +32,7 @@ def token_counts(tokenizer: Any) -> Measure:
 
 def embeddings(settings: SimilaritySettings, device: torch.device) -> Measure:
     library = import_extra("sentence_transformers", "select")
-    with _loading("embedding model", settings.model, None) as options:
+    with hub_loading("embedding model", settings.model, None) as options:
         model = library.SentenceTransformer(settings.model, device=str(device), **options).float()
 
     def embed(texts: list[str]) -> np.ndarray:
