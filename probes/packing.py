@@ -6,7 +6,7 @@ attention mask. A sequence's last token is never fed to the model, as nothing is
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,15 @@ class ProbeBatch:
     def to(self, device: torch.device) -> "ProbeBatch":
         tensors = (getattr(self, column.name) for column in fields(self))
         return ProbeBatch(*(t if t is None else t.to(device) for t in tensors))  # type: ignore[arg-type]
+
+    def with_even_reads(self) -> "ProbeBatch":
+        """Repeat the last read up to a multiple of 16; the repeats have no slot.
+
+        Were every batch to have its own shapes, cached kernels and a fragmented heap would grow with the probes.
+        """
+        count = len(self.reads)
+        index = torch.arange(-(-count // 16) * 16).clamp(max=count - 1)
+        return replace(self, reads=self.reads[index], targets=self.targets[index])
 
     def model_inputs(self, dtype: torch.dtype) -> dict[str, torch.Tensor]:
         if self.subtree_end is None or self.position_ids is None:

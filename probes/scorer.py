@@ -137,7 +137,7 @@ class ScoringPass:
         rank, world = (ranks.rank(), ranks.world_size()) if distributed else (0, 1)
         if world > 1:
             batch_tokens = min(batch_tokens, sum(len(span.ids) for span in spans) // world)
-        batches = make_batches(spans, batch_tokens, route.pack_up_to)
+        batches = [batch.with_even_reads() for batch in make_batches(spans, batch_tokens, route.pack_up_to)]
         self.offsets = token_offsets(spans)
         self._route, self._shared = route, world > 1
         self._own = len(batches[rank::world])
@@ -152,5 +152,5 @@ class ScoringPass:
         for number, batch in enumerate(self._batches):
             rows = self._route.stats(batch, top_k)
             if number < self._own:
-                stats[batch.slots] = rows
+                stats[batch.slots] = rows[: len(batch.slots)]
         return (ranks.summed(stats) if self._shared else stats).cpu().numpy()  # the pass's one transfer
