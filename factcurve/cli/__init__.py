@@ -51,6 +51,8 @@ class _Messages(logging.Handler):
 def main(arguments: list[str] | None = None) -> None:
     """Run a command. A user's mistake ends it with one message and exit code 2."""
     arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments and arguments[0].startswith("--local_rank="):  # DeepSpeed's launcher also sets LOCAL_RANK
+        arguments = arguments[1:]
     logger = logging.getLogger("factcurve")
     logger.handlers, logger.propagate = [_Messages()], False
     logger.setLevel(logging.INFO)

@@ -43,7 +43,6 @@ def run(
     out: Annotated[
         Path | None, typer.Option(help="The run's folder, in place of the config's `out`.")
     ] = None,
-    _local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = 0,  # from DeepSpeed's launcher
 ) -> None:
     """Train with facts injected, log the probes and report. The same command resumes a stopped run."""
     _train(config, overrides or [], out and out.absolute())

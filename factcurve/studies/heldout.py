@@ -10,7 +10,7 @@ from probes.head import device_of
 from probes.scorer import ScoringPass
 from probes.spans import TokenSpan
 
-LOGPROB, RANK, TOP_ID = 1, 2, 3  # columns of `SpanScorer.stats`
+LOGPROB, TOP_ID = 1, 3  # columns of `SpanScorer.stats`
 
 
 class SpanScorer:

@@ -75,7 +75,8 @@ def deepspeed_settings(config: RunConfig, world: int) -> dict[str, Any]:
     for section, key, value, setting in expected:
         if section.setdefault(key, value) != value:
             raise InputError(
-                f"{path}: '{key}' is {section[key]}, but {setting} makes it {value}. Remove it, or change one."
+                f"{path}: '{key}' is {json.dumps(section[key])}, but {setting} makes it {json.dumps(value)}. "
+                "Remove it, or change one."
             )
     if zero["stage"] not in (1, 2, 3):
         raise InputError(f"{path}: the ZeRO stage is {zero['stage']}; use 1, 2 or 3")

@@ -18,6 +18,7 @@ from tests.tiny import tiny_facts, write_run
 
 needs_deepspeed = pytest.mark.skipif(not find_spec("deepspeed"), reason="deepspeed is not installed")
 ROOT = Path(__file__).parents[2]
+RUN = ROOT / "tests/fixtures/run-v1/run.yaml"
 TRAIN = {"batch_size": 6, "steps": 6}
 CASES = {  # name: the run, the ZeRO stage, more settings
     "1": ("neox", 1, ["train.micro_batch_size=3"]),
@@ -30,20 +31,21 @@ CASES = {  # name: the run, the ZeRO stage, more settings
 }
 
 
-def launch(*arguments, **environment):
+TORCHRUN = (
+    "torch.distributed.run",
+    "--nproc-per-node=2",
+    "--master_addr=127.0.0.1",
+    "--local-addr=127.0.0.1",
+)
+DEEPSPEED = ("deepspeed.launcher.runner", "--hostfile=none", "--num_gpus=2", "--master_addr=127.0.0.1")
+
+
+def launch(*arguments, launcher=TORCHRUN, **environment):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        "--local-addr=127.0.0.1",
-    ]
     environment |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
-    command = [*launcher, f"--master-port={port}", *map(str, arguments)]
+    command = [sys.executable, "-m", *launcher, f"--master_port={port}", *map(str, arguments)]
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=900)
 
 
@@ -111,6 +113,22 @@ def test_a_run_goes_on_with_another_number_of_ranks(folder):
 
 
 @needs_deepspeed
+def test_the_command_runs_under_deepspeeds_own_launcher(folder):
+    command = [
+        "run",
+        folder / "neox/run.yaml",
+        "--set",
+        "engine.name=deepspeed",
+        "--out",
+        folder / "launched",
+    ]
+    done = launch("--module", "factcurve", *command, launcher=DEEPSPEED, DS_ACCELERATOR="cpu")
+    assert done.returncode == 0, done.stderr[-6000:]
+    assert done.stdout.count("Effectivity: the gain") == 1
+    assert_same_log(folder / "launched/log.h5", folder / "neox/out/log.h5", atol=1e-3)
+
+
+@needs_deepspeed
 def test_a_failing_rank_ends_the_job(folder):
     done = launch(
         "-m", "tests.injection.ranks", json.dumps([job(folder, "neox", "failed", 3)]), FAILING_RANK="1"
@@ -136,9 +154,7 @@ def test_a_failing_rank_ends_the_job(folder):
 )
 def test_a_deepspeed_json_that_contradicts_the_run_is_refused(tmp_path, own, message):
     (tmp_path / "ds.json").write_text(json.dumps(own))
-    config = load_config(
-        ROOT / "data/demo.yaml", [f"engine={{name: deepspeed, config: '{tmp_path / 'ds.json'}'}}"]
-    )
+    config = load_config(RUN, [f"engine={{name: deepspeed, config: '{tmp_path / 'ds.json'}'}}"])
     with pytest.raises(InputError, match=message):
         deepspeed_settings(config, world=2)
 
@@ -151,8 +167,8 @@ def test_a_deepspeed_json_that_contradicts_the_run_is_refused(tmp_path, own, mes
         ("deepspeed", {"RANK": "0", "WORLD_SIZE": "3"}, "multiple of the 3 ranks"),
     ],
 )
-def test_a_launch_that_cannot_work_is_refused(monkeypatch, engine, environment, message):
+def test_a_launch_that_cannot_work_is_refused(tmp_path, monkeypatch, engine, environment, message):
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(InputError, match=message):
-        run(load_config(ROOT / "data/demo.yaml", [f"engine.name={engine}"]))
+        run(load_config(RUN, [f"engine.name={engine}"], out=tmp_path))
