@@ -287,5 +287,8 @@ def comparison_figure(found: Comparison, time_unit: str) -> list[Drawn]:
             panels[0].set_yticks(range(len(rows)), [f"{shorten(arm, 16)}, {kind}" for arm, kind in rows])
             panels[0].set_ylim(len(rows) - 0.5, -0.5)
         handles = [Line2D([], [], **style) for style in styles]
-        figure.legend(handles, [shorten(label) for label in labels], loc="outside upper center", ncols=4)
+        shown = [shorten(label, 100) for label in labels]  # a sweep's labels differ only at their ends
+        figure.legend(
+            handles, shown, loc="outside upper center", ncols=max(1, 110 // (8 + max(map(len, shown))))
+        )
         return [render("comparison", "The runs side by side, with 95% intervals.", figure)]

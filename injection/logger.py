@@ -20,6 +20,7 @@ from injection.splicer import Splicer
 from injection.trackers import Trackers
 from probes import ranks
 from probes.head import device_of
+from probes.records import log_header, score_record
 from probes.scorer import ProbeScorer, Scores
 from probes.spans import start_ids, straddle_warning
 from probes.store import StoredLog
@@ -87,7 +88,7 @@ class ProbeLogger:
         if stored is None:
             assert scores
             self._initial = scores.logprob_mean
-            record = _score_record(0, scores)
+            record = score_record(0, scores)
             ranks.on_first_rank(lambda: self._opened().create(self._header(), record))
         else:
             self._initial, self._scored_step = stored
@@ -183,7 +184,7 @@ class ProbeLogger:
         scores = self.scorer.score()
         self._scored_step = step
         self._report(step, scores)
-        return _score_record(step, scores)
+        return score_record(step, scores)
 
     def _report(self, step: int, scores: Scores) -> None:
         gain = scores.logprob_mean - self._initial
@@ -217,17 +218,7 @@ class ProbeLogger:
         }
 
     def _header(self) -> LogHeader:
-        scorer, splicer = self.scorer, self._splicer
-        tables = {
-            "probes/offsets": scorer.offsets,
-            "probes/token_ids": np.array([token for span in scorer.spans for token in span.target], np.int64),
-            "probes/straddles": np.array([span.straddles for span in scorer.spans]),
-            "probes/sentence_tokens": np.array([len(span.ids) - 1 for span in scorer.spans], np.int64),
-        }
-        if scorer.passage_spans:
-            tables["facts/passage_fact"] = np.array(scorer.passage_facts, np.int64)
-            tables["facts/passage_tokens"] = np.array([len(s.target) for s in scorer.passage_spans], np.int64)
-        return LogHeader(scorer.probes, splicer.arms, self._meta, [f.passage for f in splicer.facts], tables)
+        return log_header(self.scorer, self._splicer.facts, self._splicer.arms, self._meta)
 
 
 def log_identity(splicer: Splicer, **scoring: Any) -> dict[str, Any]:
@@ -247,21 +238,3 @@ def log_identity(splicer: Splicer, **scoring: Any) -> dict[str, Any]:
         "probe.passages": bool(scoring.get("passages")),
         "probe.top_k": scoring.get("top_k", 0),
     }
-
-
-def _score_record(step: int, scores: Scores) -> Record:
-    rows = {
-        "tokens/logit": scores.logit,
-        "tokens/logprob": scores.logprob,
-        "tokens/rank": scores.rank,
-        "tokens/top_ids": scores.top_ids,
-        "tokens/top_logprob": scores.top_logprob,
-        "sentence/logprob_mean": scores.sentence_logprob_mean,
-        "passage/logprob_mean": scores.passage_logprob_mean,
-    }
-    record = {
-        n: r[None].astype(np.float32 if r.dtype.kind == "f" else np.int32)
-        for n, r in rows.items()
-        if r is not None
-    }
-    return {"steps": np.array([step], np.int64), **record}

@@ -14,7 +14,15 @@ from injection.corpus import FileCorpus
 from injection.models import load_architecture, load_tokenizer
 from injection.schedule import format_numbers
 from injection.splicer import Splicer
-from probes.spans import TokenSpan, check_fit, describe, find_spans, start_ids, straddle_warning
+from probes.spans import (
+    TokenSpan,
+    check_fit,
+    check_row_length,
+    describe,
+    find_spans,
+    start_ids,
+    straddle_warning,
+)
 
 
 @dataclass(frozen=True)
@@ -52,9 +60,7 @@ def make_plan(config: RunConfig) -> Plan:
         steps=train.steps,
     )
     architecture = load_architecture(config.model)
-    context = getattr(architecture, "max_position_embeddings", None) or 0
-    if 0 < context < train.seq_len - 1:
-        raise InputError(f"train.seq_len is {train.seq_len}, but the model's context is {context} tokens")
+    check_row_length("train.seq_len", train.seq_len, config.model.name, architecture)
 
     scheduled = {fact for arm in config.schedule for fact in arm.facts}
     scored = list(range(len(facts))) if config.probe.facts == "all" else sorted(scheduled)

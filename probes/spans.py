@@ -89,9 +89,19 @@ def describe(probe: Probe) -> str:
     return f"fact {probe.fact}, {probe.kind} probe {probe.index}"
 
 
+def context_length(config: Any) -> int:
+    """Return how many tokens a model reads, or 0 if it has no limit."""
+    return getattr(config, "max_position_embeddings", None) or 0
+
+
+def check_row_length(setting: str, length: int, model: str, config: Any) -> None:
+    if 0 < (context := context_length(config)) < length - 1:  # a row's last token is never fed
+        raise InputError(f"{setting} is {length}, but {model} reads {context} tokens")
+
+
 def check_fit(spans: Sequence[TokenSpan], names: Sequence[str], config: Any) -> None:
     """Refuse a text that is longer than the model's context, or has ids that the model lacks."""
-    context = getattr(config, "max_position_embeddings", None) or 0
+    context = context_length(config)
     vocabulary = getattr(config, "vocab_size", None)
     for span, name in zip(spans, names, strict=True):
         if 0 < context < len(span.ids) - 1:

@@ -8,7 +8,7 @@ from injection.config import ModelConfig
 from injection.models import choose_device, load_model, load_tokenizer
 from probes.head import text_config
 from probes.scorer import ProbeScorer
-from probes.spans import encode
+from probes.spans import context_length, encode
 
 
 def check_with_model(
@@ -18,7 +18,7 @@ def check_with_model(
     config = ModelConfig(name=name, revision=revision, tokenizer=tokenizer_name)
     tokenizer = load_tokenizer(config)
     model = load_model(config).to(choose_device("auto"))
-    context = getattr(text_config(model), "max_position_embeddings", None)
+    context = context_length(text_config(model))
 
     problems = []
     lengths: dict[str, list[int]] = {"passage": [], "paraphrase": []}

@@ -5,10 +5,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from fictional_knowledge.errors import InputError
-from injection.config import RunConfig
+from injection.config import CorpusConfig, RunConfig
 from injection.corpus.order import RowOrder
 from injection.corpus.text import tokenised
-from injection.corpus.token_files import SUFFIXES, TokenRows, open_token_file
+from injection.corpus.token_files import SUFFIXES, TokenFile, TokenRows, open_token_file
 from injection.documents import expand_paths
 from injection.models import json_hash
 from injection.settings import is_hub_id
@@ -21,27 +21,39 @@ class Corpus(Protocol):
         """Return these rows of the global batch, as int64 (rows, seq_len). Warming steps are negative."""
 
 
+def open_files(
+    corpus: CorpusConfig, tokenizer: Any, hub_tokens: int | None = None, key: str = "corpus"
+) -> list[TokenFile]:
+    """Map token files, or tokenise text: of a hub dataset by default `hub_tokens`. Errors call the setting `key`."""
+    try:
+        paths = expand_paths(path for path in corpus.path if not is_hub_id(path))
+    except InputError as error:
+        raise InputError(f"{key}.path: {str(error).removeprefix('corpus: ')}") from error
+    from_hub = any(map(is_hub_id, corpus.path))
+    token_paths = [path for path in paths if path.suffix.lower() in SUFFIXES]
+    if not token_paths:
+        limit = corpus.max_tokens or (hub_tokens if from_hub else None)
+        if from_hub and not limit:
+            raise InputError(
+                f"{key}.path names no file here, so it is a hub dataset. Give `{key}.max_tokens`."
+            )
+        return [tokenised(corpus, tokenizer, limit)]
+    if from_hub or len(token_paths) < len(paths):
+        raise InputError(f"{key}.path mixes token files ({token_paths[0].name}) with others; name one kind")
+    if corpus.max_tokens:
+        raise InputError(f"{key}.max_tokens limits how much text is tokenised, and token files need none")
+    named = set(token_paths)  # a glob matches both halves of a Megatron pair
+    data = [p for p in token_paths if p.suffix != ".idx" or p.with_suffix(".bin") not in named]
+    return [open_token_file(path, corpus.dtype) for path in data]
+
+
 class FileCorpus:
     """Text or token files, checked against the vocabulary and the length of the run."""
 
     def __init__(self, config: RunConfig, tokenizer: Any, vocabulary: int) -> None:
         corpus, train = config.corpus, config.train
         needed = train.steps * train.batch_size * train.seq_len
-        paths = expand_paths(path for path in corpus.path if not is_hub_id(path))
-        from_hub = any(map(is_hub_id, corpus.path))
-        token_paths = [path for path in paths if path.suffix.lower() in SUFFIXES]
-        if token_paths and (from_hub or len(token_paths) < len(paths)):
-            raise InputError(
-                f"corpus.path mixes token files ({token_paths[0].name}) with others; name one kind"
-            )
-        if token_paths and corpus.max_tokens:
-            raise InputError("corpus.max_tokens limits how much text is tokenised, and token files need none")
-        if token_paths:
-            named = set(token_paths)  # a glob matches both halves of a Megatron pair
-            data = [p for p in token_paths if p.suffix != ".idx" or p.with_suffix(".bin") not in named]
-            files = [open_token_file(path, corpus.dtype) for path in data]
-        else:
-            files = [tokenised(corpus, tokenizer, corpus.max_tokens or (needed if from_hub else None))]
+        files = open_files(corpus, tokenizer, hub_tokens=needed)
         self._rows = TokenRows(files, train.seq_len, vocabulary)
         self.description = f"{self._rows.tokens:,} tokens in {len(self._rows):,} rows of {train.seq_len}"
         if not len(self._rows):

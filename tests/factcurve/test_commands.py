@@ -28,7 +28,7 @@ def test_the_demo_runs_from_any_folder_and_ends_with_a_table_and_a_report(folder
     tiny_tokenizer().save_pretrained("model")
     corpus = f"corpus={{path: '{folder / 'corpus.txt'}', repeat: true}}"
     small = [
-        f"model.name={tmp_path / 'model'}",
+        f"model={{name: '{tmp_path / 'model'}'}}",
         corpus,
         "train={steps: 6, batch_size: 1, seq_len: 800, lr: 0.001, warm_moments: 1}",
         "analysis.window=2",

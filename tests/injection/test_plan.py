@@ -134,7 +134,7 @@ def test_injections_after_the_last_step_are_left_out_with_a_warning(config, cli)
         ("schedule.0.steps=[1, 2]", "either `steps`"),
         ("schedule.0.regime=twice", "'duplicate', 'paraphrase', 'once' or 'control'"),
         ("train.steps=100000", "corpus.repeat: true"),
-        ("train.seq_len=300", "context is 256"),
+        ("train.seq_len=300", "reads 256 tokens"),
         ("train.step=3", "unknown key 'step'; did you mean 'steps'?"),
         ("train.lr=.nan", "train.lr: input should be a finite number"),
         ("train.steps=yes", "cannot be true or false"),

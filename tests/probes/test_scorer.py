@@ -85,7 +85,8 @@ def test_the_last_mlp_runs_only_where_it_is_read():
     forward._last_mlp(model).act.register_forward_hook(
         lambda _module, _inputs, out: seen.append(out.shape[1])
     )
-    assert sum(scorer.score().tokens) == sum(seen)
+    targets = sum(scorer.score().tokens)
+    assert seen == [-(-targets // 16) * 16]  # one batch, with its reads rounded up
 
 
 def test_scores_follow_the_weights_and_leave_the_model_as_it_was():

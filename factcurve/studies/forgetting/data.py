@@ -13,12 +13,10 @@ from factcurve.studies.forgetting.config import Cell, ForgettingConfig, Rows
 from factcurve.studies.sampling import sampled_rows
 from fictional_knowledge.errors import InputError
 from injection.config import CorpusConfig
+from injection.corpus import open_files
 from injection.corpus.order import shuffled_rows
-from injection.corpus.text import tokenised
-from injection.corpus.token_files import SUFFIXES, TokenRows, open_token_file
-from injection.documents import expand_paths
+from injection.corpus.token_files import TokenRows
 from injection.mixing import RateMixture
-from injection.settings import is_hub_id
 
 logger = logging.getLogger("factcurve")
 
@@ -105,23 +103,7 @@ def _random_rows(
     config: ForgettingConfig, key: str, count: int, tokenizer: Any, vocabulary: int
 ) -> np.ndarray:
     source: Rows = getattr(config, key)
-    try:
-        paths = expand_paths(path for path in source.path if not is_hub_id(path))
-    except InputError as error:
-        raise InputError(f"{key}.path: {str(error).removeprefix('corpus: ')}") from error
-    token_paths, from_hub = (
-        [p for p in paths if p.suffix.lower() in SUFFIXES],
-        any(map(is_hub_id, source.path)),
-    )
-    if token_paths and (from_hub or len(token_paths) < len(paths)):
-        raise InputError(f"{key}.path mixes token files ({token_paths[0].name}) with others; name one kind")
-    if from_hub and not source.max_tokens:
-        raise InputError(f"{key}.path names no file here, so it is a hub dataset. Give `{key}.max_tokens`.")
-    if token_paths:  # a glob matches both halves of a Megatron pair
-        data = [p for p in token_paths if p.suffix != ".idx" or p.with_suffix(".bin") not in token_paths]
-        files = [open_token_file(path, source.dtype) for path in data]
-    else:
-        files = [tokenised(CorpusConfig(**source.model_dump()), tokenizer, source.max_tokens)]
+    files = open_files(CorpusConfig(**source.model_dump()), tokenizer, key=key)
     rows = TokenRows(files, config.seq_len, vocabulary)
     chosen = shuffled_rows(len(rows), config.seed)[:count].tolist()
     return np.array([rows[number] for number in chosen], np.int64).reshape(-1, config.seq_len)

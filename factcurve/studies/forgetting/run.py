@@ -15,7 +15,6 @@ from factcurve.studies.forgetting.config import Cell, ForgettingConfig
 from factcurve.studies.forgetting.data import Split
 from factcurve.studies.forgetting.stage import CHECKPOINTS, PROGRESS, FinetuningStage, MixedStage
 from factcurve.studies.heldout import held_out
-from fictional_knowledge.errors import InputError
 from injection.config import ModelConfig
 from injection.engines.base import TorchEngine
 from injection.loop import train
@@ -29,6 +28,7 @@ from injection.models import (
     weights_hash,
 )
 from injection.regularisers import AnchoredDecay
+from probes.spans import check_row_length
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,7 @@ def run_grid(config: ForgettingConfig, folder: StudyFolder) -> Iterator[Run]:
 
 def _prepare(config: ForgettingConfig, model: ModelConfig) -> tuple[int, Split, Split | None]:
     tokenizer, architecture = load_tokenizer(model), load_architecture(model)
-    if 0 < (context := getattr(architecture, "max_position_embeddings", None) or 0) < config.seq_len - 1:
-        raise InputError(f"seq_len is {config.seq_len}, but {model.name} reads {context} tokens")
+    check_row_length("seq_len", config.seq_len, model.name, architecture)
     domain = data.domain_rows(config, tokenizer, architecture.vocab_size)
     if config.pretraining.source == "model":
         return tokenizer.eos_token_id, domain, None

@@ -14,6 +14,7 @@ from fictional_knowledge import Fact, load_facts, template_facts
 from fictional_knowledge.errors import InputError
 from fictional_knowledge.files import read_text
 from injection.documents import iter_documents
+from probes.spans import context_length
 
 ALPHABET = string.ascii_lowercase + string.digits  # one letter case, since exact match ignores it
 _SAMPLED_BLOCKS_WITHOUT_TEXT = 20
@@ -120,7 +121,7 @@ def generic_text(mixing: Mixing, count: int, model: Any, tokenizer: Any, seed: i
 
 
 def _sampled_documents(model: Any, tokenizer: Any, words: int, seed: int) -> Iterator[str]:
-    context = getattr(model.config, "max_position_embeddings", None) or 2**20
+    context = context_length(model.config) or 2**20
     length, barren = min(context, 8 + words * 7 // 4), 0
     for block in itertools.count():
         rows = sampled_block(model, tokenizer.eos_token_id, length, [seed, 0, block])

@@ -18,6 +18,7 @@ from injection.mixing import EpochMixture
 from injection.regularisers import Combined, Distillation, ElasticWeights
 from injection.resuming import last_logged_step
 from probes.log import Arm, Injection
+from probes.records import log_header, score_record
 from probes.scorer import ProbeScorer
 from probes.store import StoredLog
 from probes.writer import LogHeader, LogWriter, Record, injection_record
@@ -115,11 +116,10 @@ class MemorizeStage(Stage):
     def _score(self, step: int) -> Record:
         scores = self._scorer.score()
         self._detail = f"log probability of stage 1's facts {scores.logprob_mean.mean():.2f}"
-        rows = {f"tokens/{name}": getattr(scores, name)[None] for name in ("logit", "logprob", "rank")}
-        return {"steps": np.array([step], np.int64), **rows}
+        return score_record(step, scores)
 
     def _header(self) -> LogHeader:
-        config, spans = self._config, self._scorer.spans
+        config = self._config
         meta = {
             "model": config.model.name,
             "revision": config.model.revision,
@@ -129,11 +129,5 @@ class MemorizeStage(Stage):
             "stage": self._unit.number,
             "treatment": self._unit.treatment.model_dump(mode="json"),
         }
-        tables = {
-            "probes/offsets": self._scorer.offsets,
-            "probes/token_ids": np.array([token for span in spans for token in span.target], np.int64),
-            "probes/straddles": np.array([span.straddles for span in spans]),
-            "probes/sentence_tokens": np.array([len(span.ids) - 1 for span in spans], np.int64),
-        }
         arm = Arm("stage-1", "duplicate", tuple(range(len(self._facts))))
-        return LogHeader(self._scorer.probes, [arm], meta, [fact.passage for fact in self._facts], tables)
+        return log_header(self._scorer, self._facts, [arm], meta)

@@ -25,7 +25,7 @@ from injection.corpus.token_files import TokenRows
 from injection.engines.base import StepResult, TorchEngine
 from injection.loop import Stage, train
 from injection.models import choose_device, json_hash, load_architecture, load_model, weights_hash
-from probes.spans import encode
+from probes.spans import check_row_length, encode
 
 HELD_OUT = ("task", "general")
 Row = dict[str, Any]
@@ -39,9 +39,8 @@ class Evaluator:
             raise InputError("--evaluate needs an `evaluate` section in the settings; see docs/select.md")
         self.config, self.settings, self.tokenizer = config, config.evaluate, tokenizer
         architecture = load_architecture(config.model)
-        self._vocabulary, seq_len = architecture.vocab_size, self.settings.seq_len
-        if 0 < (context := getattr(architecture, "max_position_embeddings", None) or 0) < seq_len - 1:
-            raise InputError(f"evaluate.seq_len is {seq_len}, but {config.model.name} reads {context} tokens")
+        self._vocabulary = architecture.vocab_size
+        check_row_length("evaluate.seq_len", self.settings.seq_len, config.model.name, architecture)
         self._texts = {name: self._read(getattr(self.settings, name), name) for name in HELD_OUT}
         self.texts = {text for texts in self._texts.values() for text, _ in texts}
         self.rows: dict[str, np.ndarray] = {}

@@ -16,7 +16,7 @@ from fictional_knowledge.errors import InputError, import_extra
 from injection.models import hub_loading, load_model, load_tokenizer, tokenizer_hash, weights_hash
 from probes.forward import inference
 from probes.head import text_config
-from probes.spans import TokenSpan, check_fit, encode, start_ids
+from probes.spans import TokenSpan, check_fit, context_length, encode, start_ids
 
 MAX_TASK_DOCUMENTS = 2**20
 
@@ -76,7 +76,7 @@ def perplexity(settings: PerplexitySettings, device: torch.device) -> Measure:
     """Of a document's first tokens, after a start token, so that even one token has a perplexity."""
     tokenizer, model = load_tokenizer(settings.model), load_model(settings.model).to(device)
     start, architecture = start_ids(tokenizer, True), text_config(model)
-    context = getattr(architecture, "max_position_embeddings", None)
+    context = context_length(architecture)
     length = min(settings.max_tokens, context + 1 - len(start)) if context else settings.max_tokens
 
     def measure(texts: list[str]) -> np.ndarray:

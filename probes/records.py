@@ -1,0 +1,44 @@
+"""A scorer's probes and scores, as the log stores them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fictional_knowledge.schema import Fact
+from probes.log import Arm
+from probes.scorer import ProbeScorer, Scores
+from probes.writer import LogHeader, Record
+
+
+def log_header(
+    scorer: ProbeScorer, facts: Sequence[Fact], arms: Sequence[Arm], meta: dict[str, Any]
+) -> LogHeader:
+    tables = {
+        "probes/offsets": scorer.offsets,
+        "probes/token_ids": np.array([token for span in scorer.spans for token in span.target], np.int64),
+        "probes/straddles": np.array([span.straddles for span in scorer.spans]),
+        "probes/sentence_tokens": np.array([len(span.ids) - 1 for span in scorer.spans], np.int64),
+    }
+    if scorer.passage_spans:
+        tables["facts/passage_fact"] = np.array(scorer.passage_facts, np.int64)
+        tables["facts/passage_tokens"] = np.array([len(s.target) for s in scorer.passage_spans], np.int64)
+    return LogHeader(scorer.probes, arms, meta, [fact.passage for fact in facts], tables)
+
+
+def score_record(step: int, scores: Scores) -> Record:
+    rows = {
+        "tokens/logit": scores.logit,
+        "tokens/logprob": scores.logprob,
+        "tokens/rank": scores.rank,
+        "tokens/top_ids": scores.top_ids,
+        "tokens/top_logprob": scores.top_logprob,
+        "sentence/logprob_mean": scores.sentence_logprob_mean,
+        "passage/logprob_mean": scores.passage_logprob_mean,
+    }
+    record = {
+        n: r[None].astype(np.float32 if r.dtype.kind == "f" else np.int32)
+        for n, r in rows.items()
+        if r is not None
+    }
+    return {"steps": np.array([step], np.int64), **record}
