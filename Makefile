@@ -9,8 +9,10 @@ BIN = $(VENV)/bin
 demo: $(VENV)/.core
 	$(BIN)/factcurve demo
 
+# The models are tiny, so two processes of one thread are quicker than one of many.
 test: test-env
-	FACTCURVE_OLMO_PYTHON=$(abspath $(OLMO_VENV))/bin/python $(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 FACTCURVE_OLMO_PYTHON=$(abspath $(OLMO_VENV))/bin/python \
+		$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
