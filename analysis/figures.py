@@ -188,8 +188,7 @@ def sweep_figure(result: Analysis, found: Thresholds) -> Figure | None:
         )
         panel.plot(x, [point.predicted.value for point in sweep.points], color=colour, linestyle="--")
         panel.axhline(found.gain, color=GREY, linestyle=":")
-        log_x(panel)
-        panel.set_xticks(x)
+        log_x(panel, x.tolist())
     _legend(figure, [s.kind for s in found.sweeps], predicted={"linestyle": "--"}, learned={"linestyle": ":"})
     return figure
 

@@ -1,5 +1,5 @@
 # `factcurve study forecast`: which of its right answers does flan-t5-small lose when one wrong one is corrected?
-# The file is WebQuestions' training set; docs/forecast.md says where to get it.
+# The file is WebQuestions' training set; docs/recipes.md says where to get it.
 out: runs/forecast
 seed: 0
 model: {name: google/flan-t5-small}

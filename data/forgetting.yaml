@@ -1,10 +1,10 @@
 # `factcurve study forgetting`: small Pythia models finetuned on WikiText-2.
-# docs/forgetting.md says where to get the two files. Name your copies with --set domain.path=... and so on.
+# docs/recipes.md says where to get the two files.
 out: runs/forgetting
 seed: 0
 models: [{name: EleutherAI/pythia-14m}, {name: EleutherAI/pythia-31m}]
-domain: {path: wikitext-2/valid.txt}
-validation: {path: wikitext-2/test.txt}
+domain: {path: wikitext2_valid.txt}
+validation: {path: wikitext2_test.txt}
 pretraining: {source: model}
 seq_len: 32
 grid: {tokens: [512, 2048, 8192], p: [0, 0.01, 0.1], anchor: 300}

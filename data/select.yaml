@@ -1,5 +1,5 @@
 # `factcurve study select --evaluate`: which tenth of WikiText-2 best prepares pythia-14m for an article on
-# ironclad warships? docs/select.md says where to get the files.
+# ironclad warships? docs/recipes.md says where to get the files.
 out: runs/select
 seed: 0
 model: {name: EleutherAI/pythia-14m}

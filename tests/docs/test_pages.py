@@ -1,0 +1,114 @@
+"""Every `factcurve` command and Python example in the README and the manual, run as printed, at a small size."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import transformers
+from matplotlib.figure import Figure
+
+from factcurve.recipes import copy_recipes
+from injection import load_config, run
+from tests.docs.stand_ins import ROOT, blocks, fill_hub_cache, write_files, write_recipes
+from tests.fictional_knowledge.chat_server import serving
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# Installing, building and benchmarks are not the product. The launchers run in test_deepspeed.py.
+OTHER_PROGRAMS = ("pip", "python", "make", ".ci/run", "export", "mkdir", "cd", "torchrun", "deepspeed")
+OWN_TESTS = {"trainers.md"}  # in test_own_loop.py
+FEW_REQUESTS = ("--probes", "2", "--paraphrases", "2")
+
+
+def commands(text):
+    """Split a shell block into commands, which go on after a backslash or inside quotes."""
+    pending = ""
+    for line in text.replace("\\\n", " ").splitlines():
+        try:
+            words = shlex.split(pending := f"{pending}\n{line}", comments=True)
+        except ValueError:
+            continue
+        pending = ""
+        if words:
+            yield words
+    assert not pending
+
+
+def examples(page):
+    for language, text in blocks(page):
+        if language == "python" and page.name not in OWN_TESTS:
+            yield text
+        for words in commands(text) if language == "sh" else ():
+            assert words[0] in ("factcurve", *OTHER_PROGRAMS), words
+            if words[0] == "factcurve":
+                yield words[1:]
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    root = tmp_path_factory.mktemp("manual")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(root / "hub"))
+        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        for module in ("factcurve.recipes", "factcurve.cli.training"):
+            patch.setattr(f"{module}.shipped_folder", lambda: root / "recipes")
+        patch.setattr(Figure, "savefig", lambda *_, **__: None)  # slow, and tested with each report
+        fill_hub_cache(root / "hub")
+        write_recipes(root / "recipes")
+        copy_recipes(folder := root / "folder")
+        write_files(folder)
+        for recipe in ("demo.yaml", "run.yaml"):
+            run(load_config(folder / recipe))
+        shutil.copytree(folder / "runs/example", folder / "runs/olmo")
+        yield folder
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))], ids=lambda page: page.name)
+def test_the_examples_run(page, prepared, tmp_path, monkeypatch, cli):
+    if page.name == "select.md":
+        pytest.importorskip("en_core_web_sm", reason="needs: python -m spacy download en_core_web_sm")
+    # A run's folder remembers its paths, so each page's copy takes the original's place.
+    shutil.copytree(prepared, tmp_path / "untouched")
+    monkeypatch.chdir(prepared)
+    try:
+        with serving(monkeypatch):
+            for example in examples(page):
+                run_python(example) if isinstance(example, str) else run_command(example, cli)
+    finally:
+        monkeypatch.chdir(tmp_path)
+        shutil.rmtree(prepared)
+        shutil.move(tmp_path / "untouched", prepared)
+
+
+def run_python(code):
+    name = "EleutherAI/pythia-14m"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    exec(code, {"model": model, "tokenizer": transformers.AutoTokenizer.from_pretrained(name)})
+
+
+def run_command(words, cli):
+    words, saved = (words[:-2], Path(words[-1])) if ">" in words else (words, None)
+    out = Path(words[words.index("--out") + 1]) if "--out" in words else None
+    if words[:2] == ["facts", "generate"]:  # each example starts from nothing
+        for earlier in Path().glob(f"{out.stem}.*"):
+            earlier.unlink()
+    if "openai" in words:
+        words = [*words, *FEW_REQUESTS, *(() if "--complete" in words else ("-n", "1", "--words", "40"))]
+    outcome = cli(*words)
+    assert outcome.code == 0, f"{shlex.join(words)}\n{outcome.err}"
+    assert outcome.json if "--json" in words else (outcome.out + outcome.err).strip()
+    assert out is None or out.exists() != ("--dry-run" in words)
+    assert all(Path(report).is_file() for report in re.findall(r"^Report: (.*)", outcome.err, re.MULTILINE))
+    if saved:
+        saved.write_text(outcome.out)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
