@@ -99,6 +99,7 @@ def gain_figure(result: Analysis) -> Figure | None:
     for panel, timing in zip(axes, study.timings, strict=True):
         for kind in study.kinds:
             _draw_gain(panel, study, timing, kind)
+        panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
         first = timing.at[timing.at[:, 0].argmin()]
         marks: Any = {"transform": panel.get_xaxis_transform(), "color": GREY, "linewidth": 0.5, "alpha": 0.5}
         panel.vlines(first[first != NEVER], 0, 1, zorder=0, **marks)
@@ -256,19 +257,23 @@ def comparison_figure(found: Comparison, time_unit: str) -> list[Drawn]:
     corrected = all(group.distinguishable is not None for group in found.groups)
     metrics = {"effectivity": "effectivity", "decay_constant": "decay constant"}
     metrics[f"x_intercept_log10_{time_unit}"] = f"x-intercept, log₁₀ {time_unit}"
+    measured = {name for group in found.groups for name, item in group.metrics.items() if item.known}
+    metrics = {
+        m: title for m, title in metrics.items() if measured & {m, f"corrected_{m}"} or m == "effectivity"
+    }
     rows = list(dict.fromkeys((group.arm, group.kind) for group in found.groups))
     labels, sides = [setup.label for setup in found.setups], ["", "corrected_"] if corrected else [""]
     with report_style():
         height = len(sides) * (0.7 + len(rows) * max(0.2, 0.08 * len(labels))) + 0.4
         figure = Figure((WIDTH, height), layout="constrained")
-        axes = figure.subplots(len(sides), 3, sharey=True, squeeze=False)
+        axes = figure.subplots(len(sides), len(metrics), sharey=True, squeeze=False)
         styles: list[Any] = [
             {"color": PALETTE[n % 7], "marker": "os^Dv"[n % 5], "linestyle": "none"}
             for n in range(len(labels))
         ]
         for side, panels in zip(sides, axes, strict=True):
             for panel, (metric, title) in zip(panels, metrics.items(), strict=True):
-                values = []
+                values, lows = [], []
                 for group in found.groups:
                     if (item := group.metrics[side + metric]).known:
                         run = labels.index(group.label)
@@ -278,10 +283,9 @@ def comparison_figure(found: Comparison, time_unit: str) -> list[Drawn]:
                         )
                         panel.plot(item.value, y, **styles[run])
                         values.append(item.value)
+                        lows.append(item.low if math.isfinite(item.low) else item.value)
                 if metric.startswith("x_"):  # their intervals can run for dozens of decades
-                    panel.set_xlim(
-                        math.floor(min(values, default=1)) - 1, min(max(values, default=1), 20) + 3
-                    )
+                    panel.set_xlim(max(0, min(lows, default=1) - 0.5), min(max(values, default=1), 20) + 3)
                 panel.set_xlabel(title + ("\n(corrected)" if side else ""))
             panels[0].set_yticks(range(len(rows)), [f"{shorten(arm, 16)}, {kind}" for arm, kind in rows])
             panels[0].set_ylim(len(rows) - 0.5, -0.5)

@@ -154,17 +154,21 @@ def comparison_tables(found: Comparison, unit: str = "steps") -> list[Table]:
     groups = sorted(found.groups, key=lambda group: order.index((group.arm, group.kind)))
     tables = [Table("Runs", ["run", "seeds", "model", "size", "stage", "batch", "tokens a step"], setups)]
     for side, way in (("", "As in the paper"), ("corrected_", "Corrected")):
-        metrics = {"effectivity": 2, "decay_constant": 2, f"x_intercept_log10_{unit}": 1}
+        metrics = {"effectivity": ("effectivity", 2)}
+        if not side and any(g.metrics["control_effectivity"].known for g in groups):
+            metrics["control_effectivity"] = ("controls", 2)
+        metrics["decay_constant"] = ("decay constant", 2)
+        metrics[f"x_intercept_log10_{unit}"] = (f"x-int., log10 {unit}", 1)
         rows = [
             [
                 *names(g),
                 g.label,
-                *(interval(g.metrics[side + name], digits) for name, digits in metrics.items()),
+                *(interval(g.metrics[side + name], digits) for name, (_, digits) in metrics.items()),
             ]
             for g in groups
             if any(g.metrics[side + name].known for name in metrics)
         ]
-        columns = ["arm", "kind", "run", "effectivity", "decay constant", f"x-int., log10 {unit}"]
+        columns = ["arm", "kind", "run", *(title for title, _ in metrics.values())]
         tables.append(Table(f"{way}, with 95% intervals", columns, rows, marked(groups)))
     contrasts = {"Each run less the first": found.contrasts}
     contrasts |= {f"Within {label}, over its seeds": own for label, own in found.inner_contrasts.items()}
