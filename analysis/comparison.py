@@ -79,9 +79,9 @@ def compare(results: Sequence[Analysis], labels: Sequence[str | None] = (), pool
         members = defaultdict(list)
         for group in (group for run in runs for group in run.groups):
             members[group.arm, group.kind].append(group)
-        groups += [_pool_group(label, same, runs[0]) for same in members.values()]
+        groups += [_pool_group(label, same, runs) for same in members.values()]
         if len(runs) > 1:
-            inner[label] = _pool_contrasts(label, runs)
+            inner[label] = _pool_contrasts(runs)
     warnings += _run_warnings(results)
     between = _contrasts(groups, setups[0].label)
     return Comparison(tuple(setups), tuple(groups), between, inner, tuple(warnings))
@@ -165,33 +165,37 @@ def pool_estimates(estimates: Sequence[Estimate], rng: np.random.Generator) -> E
     return estimate(pooled)
 
 
-def _stream(label: str, run: Analysis) -> np.random.Generator:
-    """The same for all of a set-up's metrics, so that a seed moves the level and the slope together."""
-    return np.random.default_rng([run.settings.seed, *label.encode()])
+def _stream(runs: Sequence[Analysis]) -> np.random.Generator:
+    """The same for all of a set-up's metrics, so that a seed moves the level and the slope together.
+
+    It follows from what was measured, so set-ups are independent, and renaming one changes no interval.
+    """
+    measured = np.sort(np.nan_to_num([group.raw.effectivity.value for run in runs for group in run.groups]))
+    return np.random.default_rng([runs[0].settings.seed, *measured.astype(np.float16).view(np.uint16)])
 
 
-def _pool_contrasts(label: str, runs: Sequence[Analysis]) -> tuple[Contrast, ...]:
+def _pool_contrasts(runs: Sequence[Analysis]) -> tuple[Contrast, ...]:
     """Subtract within a seed and then pool, so that what a seed does to both sides cancels."""
     gaps = defaultdict(list)
     for item in (item for run in runs for item in run.contrasts):
         gaps[item.first, item.second, item.within, item.metric].append(item.difference)
     # One that some seed lacks is left out: the seeds that have it would not be a fair sample.
     return tuple(
-        Contrast(*key, pool_estimates(own, _stream(label, runs[0])))
+        Contrast(*key, pool_estimates(own, _stream(runs)))
         for key, own in gaps.items()
         if len(own) == len(runs)
     )
 
 
-def _pool_group(label: str, same: Sequence[Group], run: Analysis) -> PooledGroup:
-    metrics = {m: pool_estimates([group.get(m) for group in same], _stream(label, run)) for m in AVERAGED}
+def _pool_group(label: str, same: Sequence[Group], runs: Sequence[Analysis]) -> PooledGroup:
+    metrics = {m: pool_estimates([group.get(m) for group in same], _stream(runs)) for m in AVERAGED}
     low = metrics["corrected_effectivity"].low
     distinguishable = None if math.isnan(low) else low > 1e-9
     for side in SIDES:
         crossing = x_intercept(metrics[f"{side}intercept"], metrics[f"{side}decay_constant"])
         crossing = Estimate() if distinguishable is False else crossing
         metrics[f"{side}x_intercept_log10_steps"] = crossing
-        metrics[f"{side}x_intercept_log10_tokens"] = run.in_tokens(crossing)
+        metrics[f"{side}x_intercept_log10_tokens"] = runs[0].in_tokens(crossing)
     return PooledGroup(label, same[0].arm, same[0].regime, same[0].kind, len(same), distinguishable, metrics)
 
 

@@ -178,7 +178,10 @@ def threshold(
 def compare(
     runs: Annotated[
         list[str],
-        typer.Argument(metavar="[LABEL=]LOG...", help="Logs or runs. Those with one label are pooled."),
+        typer.Argument(
+            metavar="[LABEL=]LOG...",
+            help="Logs, runs, or folders of a sweep's seeds. Those with one label are pooled.",
+        ),
     ],
     out: Out = None,
     unit: Annotated[Unit, typer.Option(help="Of the x-intercept.", case_sensitive=False)] = Unit.steps,
@@ -202,6 +205,11 @@ def compare(
 
     reader = Reader.of(locals())
     parts = [("", run) if Path(run).exists() or "=" not in run else run.split("=", 1) for run in runs]
+    parts = [
+        (label, str(log))
+        for label, path in parts
+        for log in sorted(Path(path).glob("seed-*/log.h5")) or [path]
+    ]
     paths = [detect_format(path)[1] for _, path in parts]
     if len({path.resolve() for path in paths}) < len(paths):
         raise InputError("a log is given twice. Give each once.")

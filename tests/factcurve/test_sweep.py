@@ -27,6 +27,10 @@ def test_a_sweep_runs_the_grid_pools_seeds_and_reuses_finished_runs(config, tmp_
         ("train.lr=1e-05", 2),
     }
     assert (out / "comparison/comparison.html").exists()
+    again = cli("compare", f"renamed={first.parents[1]}", "--json").json
+    assert [group | {"label": ""} for group in again["groups"]] == [
+        group | {"label": ""} for group in found["groups"] if group["label"] == "train.lr=3e-3"
+    ]
     alone = run(load_config(config, ["train.lr=1e-5", "seed=1"], out=tmp_path))
     assert_same_log(out / "train.lr=1e-05/seed-1/log.h5", alone)
     assert read_log(first).arms != read_log(first.parents[1] / "seed-0").arms
