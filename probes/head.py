@@ -6,7 +6,7 @@ architecture, and hooks that gather sharded weights (ZeRO-3, FSDP) still run.
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,16 +29,23 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Turn dropout and gradients off, then put each module's mode and the random state back."""
+    """Turn dropout, gradients and the compiler off, then put each module's mode and the random state back."""
     modes = [(module, module.training) for module in model.modules()]
     device = device_of(model)
     model.eval()
     try:
-        with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []), _uncompiled():
             yield
     finally:
         for module, training in modes:
             module.training = training
+
+
+def _uncompiled() -> AbstractContextManager:
+    """Swapped layers and each new shape would be compiled anew, using up the recompilations that training may make."""
+    return (
+        torch.compiler.set_stance("force_eager") if hasattr(torch.compiler, "set_stance") else nullcontext()
+    )
 
 
 def device_of(model: nn.Module) -> torch.device:

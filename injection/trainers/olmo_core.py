@@ -47,10 +47,9 @@ class InjectionCallback(callbacks.Callback):
             options["track"] = [
                 name for name in ([track] if isinstance(track, str) else track) if name != "wandb"
             ]
-        with _uncompiled():
-            self._logger = start_logger(
-                self._path, module.model, self._splicer, self.step, self._first_step, options
-            )
+        self._logger = start_logger(
+            self._path, module.model, self._splicer, self.step, self._first_step, options
+        )
 
     def pre_step(self, batch: dict[str, Any]) -> None:
         step = self.step - 1 - self._first_step  # the trainer has counted this update already
@@ -76,14 +75,13 @@ class InjectionCallback(callbacks.Callback):
             loss = ranks.summed(torch.tensor(loss, device=self.trainer.device)).item() / ranks.world_size()
         optimizer = getattr(self.trainer.train_module, "optim", None)
         before = self._logger.gains
-        with _uncompiled():
-            self._logger.log(
-                step,
-                last=self.step == self.trainer.max_steps,
-                loss=loss,
-                lr=float(optimizer.param_groups[0]["lr"]) if optimizer else None,
-                grad_norm=self._metric("optim/total grad norm"),
-            )
+        self._logger.log(
+            step,
+            last=self.step == self.trainer.max_steps,
+            loss=loss,
+            lr=float(optimizer.param_groups[0]["lr"]) if optimizer else None,
+            grad_norm=self._metric("optim/total grad norm"),
+        )
         if self._logger.gains is not before:  # this step was scored
             for arm, gain in self._logger.gains.items():
                 self.trainer.record_metric(f"gain/{arm}", gain)
@@ -105,8 +103,7 @@ class InjectionCallback(callbacks.Callback):
         if logger:
             try:
                 if status:
-                    with _uncompiled():
-                        logger.finish(status)
+                    logger.finish(status)
             finally:
                 logger.close()
 
@@ -140,8 +137,3 @@ class InjectionCallback(callbacks.Callback):
                     raise InputError(
                         f"steps_to_skip would skip fact {injection.fact} at step {injection.step}"
                     )
-
-
-def _uncompiled() -> Any:
-    """Probe batches have many shapes, and each would be compiled anew."""
-    return torch.compiler.set_stance("force_eager")

@@ -78,6 +78,19 @@ def test_a_model_that_ignores_our_inputs_is_not_packed(ignored):
     assert_scores_are_naive(scorer.score(), model, tokenizer, facts)
 
 
+def test_a_compiled_block_is_scored_eagerly_and_still_trains_compiled():
+    model, tokenizer, facts, graphs = tiny_model(), tiny_tokenizer(), tiny_facts(2), []
+    scorer = ProbeScorer(model, tokenizer, facts)
+    expected = scorer.score().logprob
+    model.gpt_neox.layers[0].compile(
+        backend=lambda graph, _inputs: graphs.append(graph.code) or graph.forward
+    )
+    np.testing.assert_allclose(scorer.score().logprob, expected, atol=1e-4)
+    assert not graphs
+    model(torch.tensor([[1, 2, 3]]), use_cache=False)
+    assert graphs
+
+
 def test_the_last_mlp_runs_only_where_it_is_read():
     model = tiny_model()
     scorer = ProbeScorer(model, tiny_tokenizer(), tiny_facts())
