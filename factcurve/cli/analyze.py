@@ -208,7 +208,7 @@ def compare(
     parts = [
         (label, str(log))
         for label, path in parts
-        for log in sorted(Path(path).glob("seed-*/log.h5")) or [path]
+        for log in sorted(Path(path).glob("seed-*/log.h5")) or [Path(path)]
     ]
     paths = [detect_format(path)[1] for _, path in parts]
     if len({path.resolve() for path in paths}) < len(paths):

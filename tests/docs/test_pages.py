@@ -16,7 +16,7 @@ from tests.fictional_knowledge.chat_server import serving
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Installing, building and benchmarks are not the product. The launchers run in test_deepspeed.py.
-OTHER_PROGRAMS = ("pip", "python", "make", ".ci/run", "export", "mkdir", "cd", "torchrun", "deepspeed")
+OTHER_PROGRAMS = ("pip", "python", "make", ".ci/run", "export", "torchrun", "deepspeed")
 OWN_TESTS = {"trainers.md"}  # in test_own_loop.py
 FEW_REQUESTS = ("--probes", "2", "--paraphrases", "2")
 
