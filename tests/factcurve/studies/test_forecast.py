@@ -237,3 +237,14 @@ def test_a_bad_forecaster_is_refused(cli, tmp_path, change, message):
         np.savez(tmp_path / "bad.npz", **(dict(stored) | change))
     result = cli("study", "breaks", tmp_path / "bad.npz", "--question", "a", "--answer", "b")
     assert result.code == 2 and message in result.err
+
+
+def test_the_matrix_file_keeps_the_arrays_of_format_1(study, tmp_path):
+    folder, _, outcome = study
+    config = load_study(ForecastConfig, folder / "study.yaml", [], tmp_path)
+    report.write_report(config, outcome, report.summarise(config, outcome))
+    with np.load(FIXTURES / "matrix-v1.npz") as old, np.load(tmp_path / "matrix.npz") as new:
+        assert old["format_version"] == 1
+        for name in old.files:
+            assert (new[name].dtype, new[name].ndim) == (old[name].dtype, old[name].ndim), name
+        np.testing.assert_array_equal(new["forgotten"], outcome.truth)
