@@ -49,9 +49,7 @@ class Comparison:
     setups: tuple[Setup, ...]
     groups: tuple[PooledGroup, ...]
     contrasts: tuple[Contrast, ...]  # each set-up less the first
-    inner_contrasts: dict[
-        str, tuple[Contrast, ...]
-    ]  # by label: between its own arms and kinds, if it pools runs
+    inner_contrasts: dict[str, tuple[Contrast, ...]]  # by pooled label: between its own arms and kinds
     warnings: tuple[str, ...]
 
 

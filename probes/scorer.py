@@ -96,7 +96,6 @@ class ProbeScorer:
         with self._precision():
             route = choose_route(model, self.spans, distributed)
         self.route = route.name
-        batch_tokens = batch_tokens or (2048 if device_of(model).type == "cpu" else 16384)
         scored = [TokenSpan(span.ids, 1) for span in self.spans] if sentences else self.spans
         self._pass = ScoringPass(route, [*scored, *self.passage_spans], batch_tokens, distributed)
         # A target is the tail of what is scored for its probe.
@@ -132,8 +131,13 @@ class ScoringPass:
     """This rank's share of the batches, kept on the model's device."""
 
     def __init__(
-        self, route: Route, spans: Sequence[TokenSpan], batch_tokens: int, distributed: bool
+        self,
+        route: Route,
+        spans: Sequence[TokenSpan],
+        batch_tokens: int | None = None,
+        distributed: bool = False,
     ) -> None:
+        batch_tokens = batch_tokens or (2048 if device_of(route.model).type == "cpu" else 16384)
         rank, world = (ranks.rank(), ranks.world_size()) if distributed else (0, 1)
         if world > 1:
             batch_tokens = min(batch_tokens, sum(len(span.ids) for span in spans) // world)

@@ -6,7 +6,6 @@ import numpy as np
 from torch import nn
 
 from probes.forward import Route, choose_route, inference
-from probes.head import device_of
 from probes.scorer import ScoringPass
 from probes.spans import TokenSpan
 
@@ -19,7 +18,7 @@ class SpanScorer:
     def __init__(self, model: nn.Module, spans: Sequence[TokenSpan], route: Route | None = None) -> None:
         self.model = model
         self.route = route or choose_route(model, spans, distributed=False)
-        self._pass = ScoringPass(self.route, spans, 2048 if device_of(model).type == "cpu" else 16384, False)
+        self._pass = ScoringPass(self.route, spans)
         self.offsets = self._pass.offsets  # span i owns the scored tokens offsets[i]:offsets[i + 1]
 
     def stats(self, top_k: int = 0) -> np.ndarray:
