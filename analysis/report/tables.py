@@ -30,9 +30,9 @@ def names(group: Named) -> list[str]:
     return [group.arm, group.kind + (" *" if group.distinguishable is False else "")]
 
 
-def marked(groups: Sequence[Named]) -> str:
+def marked(groups: Sequence[Named], gain: str = "gain from a single encounter") -> str:
     unclear = any(group.distinguishable is False for group in groups)
-    return "* marks a group whose gain from a single encounter cannot be told from noise." * unclear
+    return f"* marks a group whose {gain} cannot be told from noise." * unclear
 
 
 def filled(table: Table, most: int | None = None) -> Table:

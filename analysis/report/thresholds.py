@@ -173,11 +173,7 @@ def threshold_tables(found: Thresholds, scale: Scale) -> list[Table]:
         ]
         for s in found.sweeps
     ]
-    unclear = (
-        marked(groups)
-        if found.measure == "logprob"
-        else marked(groups).replace(" from a single encounter", "")
-    )
+    unclear = marked(groups) if found.measure == "logprob" else marked(groups, "gain")
     where = f", in a corpus of {amount(corpus * per_step)} tokens" if corpus else ""
     tables = [
         Table(
