@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,7 +11,7 @@ from analysis.stats.bootstrap import estimate, nanmean
 from analysis.stats.corrected import Corrector
 from analysis.stats.pooling import pool_estimates, seed_stream
 from analysis.stats.prepared import PreparedLog
-from analysis.stats.results import Analysis
+from analysis.stats.results import Analysis, Estimate
 from analysis.stats.timing import NEVER
 
 Key = tuple[str, str]  # arm, kind
@@ -24,6 +24,7 @@ class Course:
 
     runs: Sequence[Analysis]
     correctors: Sequence[Corrector]  # one for each run
+    half: int = 0  # -1 or 1 keeps only the facts that begin before, or after, the median one
 
     @property
     def measure(self) -> str:
@@ -75,9 +76,18 @@ class Course:
             pooled[:, column] = pooled[:, column] if draws is None else draws
         return np.clip(pooled, 0, 1) if self.measure == "accuracy" else pooled
 
+    def early_and_late(self) -> tuple[Estimate, Estimate]:
+        """The peak after the last encounter, for the facts that begin first and for those that begin last."""
+        peak = self.encounters[-1:] + self.peak_step
+        early, late = (estimate(replace(self, half=half).at(peak)[:, 0]) for half in (-1, 1))
+        return early, late
+
     def _read(self, corrector: Corrector, offsets: np.ndarray) -> np.ndarray:
         timing, facts = corrector.timing, corrector.facts
-        at = np.where(timing.common_pattern[1][:, None], timing.at[:, :1] + offsets, NEVER)
+        first, kept = timing.at[:, 0], timing.common_pattern[1]
+        if self.half:
+            kept = kept & (np.sign(first - np.median(first[kept])) == self.half)
+        at = np.where(kept[:, None], first[:, None] + offsets, NEVER)
         if self.measure == "accuracy":
             return facts.mean(
                 corrector.clock.read(facts.start[:, None] + facts.series, at[corrector.schedules])

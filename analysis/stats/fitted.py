@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from analysis.stats.accumulation import Accumulation, fit_accumulation
+from analysis.stats.bootstrap import difference
 from analysis.stats.comparison import compare
 from analysis.stats.course import Key, find_courses
 from analysis.stats.design import crowding, spacing_notes
@@ -15,6 +16,7 @@ from analysis.stats.results import Analysis, Estimate, Group
 from factcurve_core.errors import InputError
 
 SPARSER = 2  # so many times fewer injections change how fast knowledge is lost
+UNSTEADY = 1.25  # the larger of the gains of early and late facts, over the smaller
 
 
 class Fitted:
@@ -89,6 +91,21 @@ class Fitted:
                         "fast knowledge is lost, so take predictions for long intervals as rough."
                     )
         return notes
+
+    def steadiness_notes(self, group: Group) -> list[str]:
+        """A model that is still learning the facts' format gains more from later ones, whatever their schedule."""
+        course = self.courses.get((group.arm, group.kind))
+        if course is None or course.measure == "logprob":
+            return []
+        early, late = course.early_and_late()
+        less, more = sorted((early, late), key=lambda half: half.value)
+        gains = less.value - course.floor, more.value - course.floor
+        if not (difference(more, less).positive and gains[1] > UNSTEADY * gains[0]):
+            return []
+        return [
+            f"The half of its facts that begin first reach {early.value:.2f}, and the later half {late.value:.2f}. "
+            "The run does not learn at a steady rate, so take thresholds from it as rough."
+        ]
 
 
 def _shape(run: Analysis) -> tuple:

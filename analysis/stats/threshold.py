@@ -209,10 +209,11 @@ def _group_threshold(
     if found.distinguishable is False:
         what = "What one encounter adds" if result.settings.measure == "logprob" else "Its gain"
         return replace(found, notes=(f"{what} cannot be told from noise, so it has no threshold.", *notes))
+    notes += fitted.steadiness_notes(group)
     if model is None:
         unfit = "No prediction: it needs 2 facts with the same spacing, a gain, and 6 scored steps of their curve."
         if (course := fitted.courses.get((group.arm, group.kind))) and not course.shows_decay:
-            return replace(found, notes=("No prediction: the run ends too soon after the last encounter.",))
+            unfit = "No prediction: the run ends too soon after the last encounter."
         return replace(found, notes=(unfit, *notes))
     counts = list(times) or [group.encounters or 1]
     draws = longest_interval(model, gain, max(counts), corpus_steps)

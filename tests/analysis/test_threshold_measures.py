@@ -46,9 +46,9 @@ def every(interval, times=12, **more):
     return Accelerating(f"{times}x{interval}", steps=tuple(range(0, times * interval, interval)), **more)
 
 
-def run(*arms, thin=1, seed=0, last=400, extra=(), **world):
+def run(*arms, thin=1, seed=0, last=400, extra=(), aptitude=np.ones_like, **world):
     log, measure = planted_log(*arms, last=last, seed=seed, **{"noise": 0.002} | world), arms[0].measure
-    values = log.logprob - log.logprob[0] + CHANCE * (measure == "accuracy")
+    values = (log.logprob - log.logprob[0]) * aptitude(log.steps)[:, None] + CHANCE * (measure == "accuracy")
     log = replace(
         log,
         steps=log.steps[::thin],
@@ -142,6 +142,19 @@ def test_a_change_in_interference_is_named():
         "passages injected per step (2.5 against 0.48)"
         in find_thresholds(quiet, from_run=crowded).warnings[-1]
     )
+
+
+def test_a_model_that_gets_better_at_learning_is_named():
+    def said(**world):
+        result = run(every(10, facts=24, stagger=30), last=270, **world)  # too short a tail for a slow fit
+        return [note for note in find_thresholds(result).groups[0].notes if "steady rate" in note]
+
+    peak = LINKS["margin"](drive(1 + 10 * np.arange(12)))  # at steps 141 and 231, on average
+    (note,) = said(aptitude=lambda step: step / 100)
+    assert f"reach {1.41 * peak:.2f}, and the later half {2.31 * peak:.2f}" in note
+    assert not said() and not said(aptitude=lambda step: 1 + step / 1000)
+    false_alarms = sum(bool(said(noise=0.3, spread=0.4, seed=seed, thin=10)) for seed in range(30))
+    assert false_alarms <= 4
 
 
 def test_arms_that_also_differ_in_count_give_no_measured_answer_to_quote():
