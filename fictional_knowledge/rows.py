@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from factcurve_core.errors import InputError, did_you_mean
 from factcurve_core.records import fold
 from factcurve_core.tables import RecordTable
-from fictional_knowledge.cells import cell_text, cell_texts, choice_labels, choice_texts
+from fictional_knowledge.cells import cell_text, cell_texts, choice_texts
 from fictional_knowledge.columns import PASSAGE_NAMES, PREFIXES, looks_like_probes, read_probe
+from fictional_knowledge.labels import Question, choice_labels
 from fictional_knowledge.rules import Problem
 from fictional_knowledge.text import has_phrase
 
@@ -45,7 +46,7 @@ class _Row:
     input: str
     target: str
     kind: str
-    choices: list[str]
+    choices: list[str]  # blank ones too, since a label counts them
     distractors: list[str]
 
 
@@ -67,18 +68,20 @@ def find_roles(table: RecordTable, columns: Mapping[str, str]) -> dict[str, list
         found[role] = [column] if (column := free.find(*ROLES[role])) else []
         if role in _LISTS:
             stems = "|".join(fold(name).removesuffix("s") for name in ROLES[role])
-            found[role] += [
-                column for column in free.columns if re.fullmatch(rf"({stems})(\d*|[a-j])", fold(column))
-            ]
-    if (
-        "choices" not in columns and not found["choices"] and table.find("a") and table.find("b")
-    ):  # as in MMLU
-        found["choices"] = [c for c in table.columns if re.fullmatch("[a-j]", fold(c)) and c not in named]
+            found[role] += _matching(free.columns, rf"({stems})(\d*|[a-j])")
+    if "choices" not in columns and not found["choices"] and table.find("a") and table.find("b"):
+        found["choices"] = [c for c in _matching(table.columns, "[a-j]") if c not in named]  # as in MMLU
+    if len(found["choices"]) > 1:  # a label names its column, wherever that stands
+        found["choices"].sort(key=lambda column: (len(fold(column)), fold(column)))
     # A column "fact" holds either a label or the fact itself.
     fact = None if "passage" in columns or found["passage"] else table.find("fact")
     if fact and fact not in named and any(str(row.get(fact)).count(" ") > 1 for _, row in table.rows):
         return find_roles(table, {**columns, "passage": fact})
     return {role: found[role] for role in ROLES}
+
+
+def _matching(columns: list[str], pattern: str) -> list[str]:
+    return [column for column in columns if re.fullmatch(pattern, fold(column))]
 
 
 def read_rows(table: RecordTable, columns: Mapping[str, str]) -> Reading:
@@ -139,10 +142,18 @@ def _read_row(row: dict[str, Any], place: str, roles: Mapping[str, list[str]]) -
     def one(role: str) -> str:
         return "".join(cell_text(*cell) for cell in cells(role))
 
-    def options(role: str) -> list[str]:
-        if len(roles[role]) == 1 and fold(roles[role][0]) + "s" not in map(fold, ROLES[role]):
-            return choice_texts(*cells(role)[0], target)
-        return [text for cell in cells(role) for text in cell_texts(*cell)]
+    def listed(role: str) -> list[str]:
+        texts, plural = [], set(map(fold, ROLES[role]))
+        for column, (value, where) in zip(roles[role], cells(role), strict=True):
+            if len(roles[role]) > 1 and fold(column) not in plural and not isinstance(value, list | dict):
+                texts.append(cell_text(value, where))  # one of several numbered columns: "[0, 1]" is a text
+            elif role == "paraphrases":
+                texts += cell_texts(value, where, "|")
+            elif fold(column) + "s" in plural:
+                texts += cell_texts(value, where)
+            else:
+                texts += choice_texts(value, where, target)
+        return texts
 
     # Of several right answers the first is scored. In a column such as "answer", "[1]" is a text.
     several = isinstance(row.get(roles["target"][0]), list | dict) or fold(roles["target"][0]) == "answers"
@@ -152,10 +163,10 @@ def _read_row(row: dict[str, Any], place: str, roles: Mapping[str, list[str]]) -
         raise InputError(
             f"{place}: '{empty}' is empty. A probe needs an input and a target; fill it in or remove it."
         )
-    paraphrases = [text for cell in cells("paraphrases") for text in cell_texts(*cell, "|")]
+    paraphrases = list(filter(None, listed("paraphrases")))
     return _Row(
         place, one("id").strip(), one("passage"), paraphrases, text, target, one("kind").strip(),
-        options("choices"), options("distractors"),
+        listed("choices"), listed("distractors"),
     )  # fmt: skip
 
 
@@ -173,11 +184,19 @@ def _group(rows: list[_Row], by_id: bool) -> list[list[_Row]]:
 
 
 def _spell_out_targets(rows: list[_Row], source: str) -> list[str]:
-    labels = choice_labels([(row.target, row.choices) for row in rows if row.target], source)
-    for row in rows:
-        if labels and row.target and row.choices:
-            row.target = row.choices[labels.index(row.target.strip().upper())]
-    return [f"The targets are labels of the choices, and {labels[0]} is the first choice."] if labels else []
+    rows = [row for row in rows if row.target and any(row.choices)]
+    questions = [Question(row.place, row.target, list(filter(None, row.choices))) for row in rows]
+    if not (labels := choice_labels(questions, source)):
+        return []
+    for row, question in zip(rows, questions, strict=True):
+        position = labels.index(question.label)
+        if not all(row.choices[: position + 1]):
+            raise InputError(
+                f"{row.place}: an empty choice makes it unclear which one '{row.target}' labels. "
+                "Fill it in, or write each target out."
+            )
+        row.target = row.choices[position]
+    return [f"The targets are labels of the choices, and {labels[0]} is the first choice."]
 
 
 def _record(rows: list[_Row]) -> dict[str, Any]:
@@ -196,11 +215,10 @@ def _record(rows: list[_Row]) -> dict[str, Any]:
             "kind": row.kind,
             "input": row.input,
             "target": row.target,
-            "choices": row.choices + row.distractors,
+            "choices": list(filter(None, row.choices + row.distractors)),
         }
-        read_probe(
-            probe | {"kind": row.kind or UNNAMED_KIND}, row.place
-        )  # here, a mistake can be given its line
+        # Checked here, where a mistake can be given its line.
+        read_probe(probe | {"kind": row.kind or UNNAMED_KIND}, row.place)
         probes.append(probe)
     if not probes and not first.passage:
         raise InputError(f"{first.place}: the id '{first.id}' has no passage and no probe. Remove the row.")

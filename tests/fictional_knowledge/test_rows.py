@@ -139,10 +139,33 @@ def test_choices_in_one_cell_or_several_and_targets_that_are_labels(load, header
     ]
 
 
+@pytest.mark.parametrize(
+    ("content", "target", "choices"),
+    [
+        ('q,A,B,C,answer\na,"[0, 1]","[1, 2]",all,B\n', "[1, 2]", ("[0, 1]", "[1, 2]", "all")),
+        ("q,B,A,answer\na,Cairo,Oslo,A\n", "Oslo", ("Oslo", "Cairo")),
+        ("q,option_2,option_1,answer\na,Cairo,Oslo,B\n", "Cairo", ("Oslo", "Cairo")),
+        ("q,A,B,C,answer\na,Oslo,,Cairo,A\n", "Oslo", ("Oslo", "Cairo")),
+    ],
+)
+def test_a_label_stands_for_the_whole_cell_of_its_column(load, content, target, choices):
+    (probe,) = list_probes(load(content))
+    assert (probe.target, probe.choices) == (target, choices)
+
+
+def test_a_numbered_column_holds_one_text(load):
+    (fact,) = load(
+        'passage,q,answer,paraphrase_1,paraphrase_2,distractor_1,distractor_2\np,a,b,x|y,z,"[0, 1]",\n'
+    )
+    assert (fact.paraphrases, fact.choices_of("probe", 0)) == (("x|y", "z"), ("[0, 1]", "b"))
+
+
 def test_short_answers_are_not_taken_for_labels(load):
     assert list_probes(load("q,answer,choices\nHow many?,2,2|0|1\n"))[0].target == "2"
     assert list_probes(load("q,answer,choices\nHow many?,B,2|3|4\n"))[0].target == "3"
     assert list_probes(load("q,answer,distractors\nWhich vitamin?,A,niacin|folate\n"))[0].target == "A"
+    left_out = "q,answer,choices\nWhich vitamin?,A,niacin|folate\nWhere?,Oslo,Cairo|Lima\n"
+    assert [probe.target for probe in list_probes(load(left_out))] == ["A", "Oslo"]
     assert list_probes(load([{"question": "When?", "answers": [1905, "1906"]}]))[0].target == "1905"
 
 
@@ -155,6 +178,17 @@ def test_short_answers_are_not_taken_for_labels(load):
         ('q,answer,choices\na,b,"Paris, Texas"\n', {}, "line 2, 'choices': cannot tell whether the commas"),
         ("q,answer,choices\na,0,2|3|4\n", {}, "or answers that the choices leave out"),
         ("q,answer,choices\na,1,x|y|z\n", {}, "from 0 or from 1"),
+        ("q,answer,A,B,C,D\na,C,red,,tan,blue\n", {}, "line 2: an empty choice"),
+        ([{"q": "a", "answer": "B", "choices": [None, "red", "tan"]}], {}, "item 1: an empty choice"),
+        (
+            "q,answer,A,B,C\na,A,red,tan,blue\nb,B,red,tan,blue\nc,C,red,tan,\n",
+            {},
+            "line 4: .* 'C' does not fit",
+        ),
+        ("q,answer,choices\na,A,red|tan\nb,B,red|tan\nc,2,red|tan\n", {}, "line 4: .* '2' does not fit"),
+        ("q,answer,choices\na,A,red|tan\nb,tan,red|tan\n", {}, "line 3: .* 'tan' does not fit"),
+        ("q,answer,choices\na,(A),red|tan\n", {}, r"line 2: .* '\(A\)' does not fit"),
+        ([{"q": "a", "answer": 1.0, "choices": ["red", "tan"]}], {}, "item 1: .* '1.0' does not fit"),
         ("q,answer,choices\na,b,b\n", {}, "line 2, choices: the target is the only one"),
         ("q,answer,answer\na,b,c\n", {}, "2 columns named 'answer'"),
         ("q,answer\na,b\n", {"target": "answr"}, "no column 'answr'.*did you mean 'answer'"),
