@@ -244,9 +244,11 @@ def _estimate(job: "Job", as_json: bool) -> None:
         print_json(figures)
         return
     say(
-        "{facts} facts take {requests:,} requests if every reply passes, and {max_requests:,} at most.\n"
-        "That is about {prompt_tokens:,} prompt and {completion_tokens:,} completion tokens, "
-        "before retries and any thinking.".format(**figures)
+        "{facts} facts take {requests:,} requests if every reply passes: about {prompt_tokens:,} prompt and "
+        "{completion_tokens:,} completion tokens, without any thinking.\n"
+        "Rejected replies can raise that to {max_requests:,} requests. Any that the server fails come on top.".format(
+            **figures
+        )
     )
     if figures["saved_replies"]:
         say(

@@ -68,6 +68,17 @@ def _cuts(sentence: str) -> Iterator[tuple[Cloze, bool, bool]]:
             yield Cloze(text, target), is_name, not words(sentence[end:])
 
 
+def not_reworded(fact: Fact) -> dict[int, Cloze]:
+    """Return, by index, the memorization probes whose target no semantic probe stands for."""
+    reworded = Counter(cloze.target.strip() for cloze in fact.semantic)
+    found = {}
+    for index, cloze in enumerate(fact.memorization):
+        reworded[cloze.target.strip()] -= 1
+        if reworded[cloze.target.strip()] < 0:
+            found[index] = cloze
+    return found
+
+
 def composition_pairs(fact: Fact, real: str = "") -> list[Pair]:
     """Return pairs of related sentences with a target for each, spread over the targets, the best first."""
     pieces = sentences(fact.passage)

@@ -13,12 +13,9 @@ from typing import Any
 from factcurve_core.errors import InputError
 from factcurve_core.files import take_lock, write_text
 from fictional_knowledge.columns import to_record, updated_record
-from fictional_knowledge.dataset import (
-    check_destination,
-    load_dataset,
-    save_records,
-)
+from fictional_knowledge.dataset import check_destination, load_dataset, save_records
 from fictional_knowledge.llm.client import Client
+from fictional_knowledge.llm.clozes import not_reworded
 from fictional_knowledge.llm.pipeline import Pipeline
 from fictional_knowledge.llm.prompts import load_prompts, read_texts
 from fictional_knowledge.llm.replies import Replies, Reply
@@ -119,7 +116,7 @@ def _check_continuation(job: Job) -> int:
 
 
 def estimate(job: Job) -> dict[str, int]:
-    """Count the requests and tokens if every reply passes, and the requests if as many fail as can."""
+    """Count the requests and tokens if every reply passes, and the requests if as many are rejected as can be."""
     settings = job.settings
     size = {name: len(text.split()) for name, text in job.prompts.items()}
     requests = most = 0
@@ -131,13 +128,15 @@ def estimate(job: Job) -> dict[str, int]:
         length = len(fact.passage.split()) or settings.words
         seed = len(job.texts[number % len(job.texts)].split()) if job.texts else 0
         semantic = max(0, settings.probes - len(fact.semantic))
+        # Each memorization probe that has no semantic one may be tried, and then new sentences.
+        sources = len(not_reworded(fact)) + with_spares(max(0, settings.probes - len(fact.memorization)))
         composition = max(0, settings.compositions - len(fact.composition))
         paraphrases = max(0, settings.paraphrases - len(fact.paraphrases))
         passages = 0 if job.facts else 1
         opening = size["rewrite" if seed else "passage"] + seed + 5 * settings.probes
         for count, limit, prompt, reply in (
             (passages, passages, opening, length),
-            (semantic, with_spares(semantic), size["semantic"] + _SENTENCE_WORDS, _SENTENCE_WORDS),
+            (semantic, sources if semantic else 0, size["semantic"] + _SENTENCE_WORDS, _SENTENCE_WORDS),
             (
                 composition,
                 with_spares(composition),

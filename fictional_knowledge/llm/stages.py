@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from fictional_knowledge.llm.answers import Rejected, parse_reply
 from fictional_knowledge.llm.client import Client
-from fictional_knowledge.llm.clozes import Pair, composition_pairs, memorization_candidates
+from fictional_knowledge.llm.clozes import Pair, composition_pairs, memorization_candidates, not_reworded
 from fictional_knowledge.llm.prompts import entries
 from fictional_knowledge.llm.settings import with_spares
 from fictional_knowledge.rules import MAX_COPIED_SHARE, Flaw, copied_share, new_flaws, passage_flaws
@@ -92,10 +92,8 @@ class Writer:
     async def probes(self) -> bool:
         """Add memorization probes with their semantic ones. A sentence that resists rewording is passed over."""
         count = self.settings.probes
-        reworded = Counter(cloze.target.strip() for cloze in self.fact.semantic)
-        for index, cloze in enumerate(self.fact.memorization):
-            reworded[cloze.target.strip()] -= 1
-            if reworded[cloze.target.strip()] < 0 and len(self.fact.semantic) < count:
+        for index, cloze in not_reworded(self.fact).items():
+            if len(self.fact.semantic) < count:
                 self._keep(await self._reword(self.fact, cloze, f"given{index}"))
 
         missing = count - len(self.fact.memorization)

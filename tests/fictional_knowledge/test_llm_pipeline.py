@@ -328,6 +328,19 @@ def test_completing_keeps_a_fact_that_cannot_be_completed(generate):
     assert [len(fact.memorization) for fact in load_facts("facts.json")] == [0, 2]
 
 
+@pytest.mark.parametrize(("memorization", "semantic"), [(5, 0), (5, 1), (1, 0)])
+def test_the_estimate_bounds_the_requests_of_completing(generate, server, memorization, semantic):
+    (whole,) = template_facts(1)
+    save_facts(
+        [Fact(whole.passage, (), whole.memorization[:memorization], whole.semantic[:semantic])], "a.json"
+    )
+    sizes = ("--probes", 2, "--compositions", 0, "--paraphrases", 0, "--attempts", 2)
+    most = generate("--complete", "a.json", "--dry-run", "--json", sizes=sizes).json["max_requests"]
+    server.script = lambda request: completion("No.")
+    assert generate("--complete", "a.json", sizes=sizes).code == 1
+    assert len(server.requests) == most
+
+
 def test_completing_the_published_facts(generate, server, outside_data):
     path = outside_data / "fictional-knowledge/fictional_knowledge_paraphrased.json"
     assert generate("--complete", path, "--dry-run", "--json", sizes=()).json["requests"] == 90 * 9
