@@ -1,6 +1,6 @@
 """The few collective operations that a job on several processes needs. On one they do nothing.
 
-Commands that never import torch may call them too, so this module does not import it either.
+Commands that never import torch may call them too, so importing this module does not import it.
 """
 
 import sys
@@ -48,11 +48,6 @@ def gathered(value: T) -> list[T]:
     if world_size() > 1:
         _distributed().all_gather_object(values, value)
     return values
-
-
-def barrier() -> None:
-    if world_size() > 1:
-        _distributed().barrier()
 
 
 def on_first_rank(work: Callable[[], T]) -> T:

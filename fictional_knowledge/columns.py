@@ -7,6 +7,7 @@ from typing import Any
 
 from factcurve_core.errors import InputError
 from factcurve_core.records import fold
+from factcurve_core.text import is_unicode
 from fictional_knowledge.cells import cell_texts, spelled_list
 from fictional_knowledge.rules import Problem
 from fictional_knowledge.schema import PAPER_KINDS, Cloze, Fact, make_fact
@@ -176,7 +177,7 @@ def _text(value: Any, place: str) -> str:
         raise InputError(f"{place}: expected text in quotes, found {_describe(value)}")
     if not value.strip():
         raise InputError(f"{place}: the text is empty. Fill it in or remove the entry.")
-    if re.search("[\ud800-\udfff]", value):  # JSON can spell half a character, which no tokenizer takes
+    if not is_unicode(value):  # JSON can spell half a character
         raise InputError(f"{place}: the text holds half of a Unicode surrogate pair. Remove it.")
     return value
 

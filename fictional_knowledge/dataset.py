@@ -11,6 +11,7 @@ from factcurve_core.files import replacing, write_text
 from factcurve_core.hub import is_hub_id
 from factcurve_core.records import Cells, Record, fold, iter_records
 from factcurve_core.tables import RecordTable
+from factcurve_core.text import too_large
 from fictional_knowledge.columns import (
     COLUMNS,
     PASSAGE_NAMES,
@@ -58,10 +59,8 @@ def load_dataset(
     if path.is_dir() or (isinstance(source, str) and is_hub_id(source)):
         rows = _read_dataset(str(path), split)
     elif path.exists():
-        expected, whole = (
-            [*COLUMNS, *USUAL_NAMES, *filter(None, columns.values())],
-            [*PASSAGE_NAMES[:3], "probes"],
-        )
+        expected = [*COLUMNS, *USUAL_NAMES, *filter(None, columns.values())]
+        whole = [*PASSAGE_NAMES[:3], "probes"]
         rows = list(iter_records(path, expected, max_bytes=MAX_BYTES, unique_keys=True, never_wrapper=whole))
     else:
         raise InputError(
@@ -174,5 +173,5 @@ def _read_dataset(name: str, split: str) -> list[Record]:
             "Check the name and the split, or give the path of a JSON, JSON Lines, CSV or Parquet file."
         ) from error
     if dataset.data.nbytes > MAX_BYTES:
-        raise InputError(f"the dataset '{name}' is larger than the limit of {MAX_BYTES // 2**20} MiB")
+        raise too_large(f"the dataset '{name}'", MAX_BYTES)
     return [Record(f"{name}, row {number}", shape(row)) for number, row in enumerate(dataset.to_list(), 1)]

@@ -128,9 +128,12 @@ def paraphrase_flaws(fact: Fact, index: int) -> Iterator[Flaw]:
     for number in range(index + 1):
         earlier = fact.variant(number)
         if _plain(text) == _plain(earlier) or copied_share(text, earlier) > MAX_COPIED_SHARE:
-            source = f"paraphrase {number - 1}" if number else "the passage"
-            yield "paraphrase not distinct", f"it copies the wording of {source}"
+            yield "paraphrase not distinct", f"it copies the wording of {_variant_name(number)}"
             break
+
+
+def _variant_name(number: int) -> str:
+    return f"paraphrase {number - 1}" if number else "the passage"
 
 
 def copied_share(text: str, source: str) -> float:
@@ -168,8 +171,7 @@ def probe_flaws(fact: Fact, kind: str, index: int) -> Iterator[Flaw]:
     sentence = _plain(f"{cloze.input} {cloze.target}")
     for number, text in enumerate((fact.passage, *fact.paraphrases)):
         if sentence in _plain(text):
-            source = f"paraphrase {number - 1}" if number else "the passage"
-            yield "probe copies training text", f"it repeats {source} word for word"
+            yield "probe copies training text", f"it repeats {_variant_name(number)} word for word"
             break
     yield from _semantic_flaws(cloze, fact) if kind == "semantic" else _composition_flaws(cloze, fact)
 

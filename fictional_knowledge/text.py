@@ -79,6 +79,10 @@ def sentences(text: str) -> tuple[str, ...]:
     return tuple(piece for piece in [*pieces, text[start:].strip()] if piece)
 
 
+def ends_sentence(text: str) -> bool:
+    return bool(re.search(r"[.!?。][\"'”’)]*$", text))
+
+
 def name_spans(sentence: str) -> list[tuple[int, int]]:
     """Return where the runs of capitalised words are. The first word counts unless it is a function word."""
     spans: list[tuple[int, int]] = []

@@ -8,7 +8,7 @@ from factcurve_core.errors import InputError, did_you_mean
 from factcurve_core.files import write_text
 from factcurve_core.records import RECORD_SUFFIXES, iter_records
 from factcurve_core.text import plain_suffix, read_text
-from fictional_knowledge.text import resource
+from fictional_knowledge.text import ends_sentence, resource
 
 MAX_PROMPT_BYTES = 2**20
 MAX_TEXTS_BYTES = 64 * 2**20
@@ -91,7 +91,7 @@ def read_texts(path: Path) -> list[str]:
         text = read_text(path, MAX_TEXTS_BYTES).strip()
         paragraphs = [entries(paragraph) for paragraph in re.split(r"\n\s*\n", text) if paragraph]
         # Without blank lines, lines that all end a sentence are separate texts; others are one, wrapped.
-        if len(paragraphs) == 1 and all(re.search(r"[.!?。][\"'”’)]*$", line) for line in paragraphs[0]):
+        if len(paragraphs) == 1 and all(map(ends_sentence, paragraphs[0])):
             paragraphs = [[line] for line in paragraphs[0]]
         texts = [" ".join(lines) for lines in paragraphs]
     if not texts:

@@ -14,7 +14,14 @@ from fictional_knowledge.llm.prompts import entries
 from fictional_knowledge.llm.settings import with_spares
 from fictional_knowledge.rules import MAX_COPIED_SHARE, Flaw, copied_share, new_flaws, passage_flaws
 from fictional_knowledge.schema import Cloze, Fact
-from fictional_knowledge.text import content_words, has_phrase, invented_names, sentences, words
+from fictional_knowledge.text import (
+    content_words,
+    ends_sentence,
+    has_phrase,
+    invented_names,
+    sentences,
+    words,
+)
 
 T = TypeVar("T")
 STAGES = ("passage", "semantic", "composition", "judge", "paraphrase")
@@ -240,7 +247,7 @@ def _prose(text: str, length: int) -> str:
         raise Rejected(
             "too short" if count < length else "too long", f"it had {count} words, not about {length}"
         )
-    if not re.search(r"[.!?。][\"'”’)]*$", text):
+    if not ends_sentence(text):
         raise Rejected("unfinished", "it must end with a full sentence")
     if re.search(r"^\s*(#|[-*•] )|\*\*|[{}]", text, re.M):
         raise Rejected("markup", "it must be plain prose")
