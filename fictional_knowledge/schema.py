@@ -67,7 +67,7 @@ class Probe:
 
     @property
     def text(self) -> str:
-        """The sentence that is scored: input and target, joined by one space."""
+        """Input and target, joined by one space. With `joint: auto`, the scorer may join them otherwise."""
         return f"{self.input.rstrip()} {self.target.strip()}"
 
 

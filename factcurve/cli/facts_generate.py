@@ -130,6 +130,8 @@ def generate(
     )
     if backend != Backend.biography:
         _refuse([name for name in given if name in ("multiple", "mentors")], "needs --backend biography")
+    if backend == Backend.template:
+        _refuse([name for name in given if name == "paraphrases"], "needs --backend openai or biography")
     if backend != Backend.openai:
         own = ("multiple", "mentors", "paraphrases") if backend == Backend.biography else ()
         _refuse([name for name in given if name not in (*_COMMON_OPTIONS, *own)], "needs --backend openai")

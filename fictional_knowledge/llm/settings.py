@@ -27,5 +27,5 @@ class GenerationSettings:
 
 
 def with_spares(count: int) -> int:
-    """How many probes may be begun to get `count`: eight for five, as in the paper."""
+    """How many probes may be begun to get `count`: eight for five, as in Chang et al."""
     return (8 * count + 4) // 5

@@ -33,7 +33,7 @@ def test_generate_from_templates(cli, name):
     [
         ("--out f.csv", "ends in .json"),
         ("--out f.json --model m", "--model needs --backend openai"),
-        ("--out f.json --paraphrases 9", "--paraphrases needs --backend openai"),
+        ("--out f.json --paraphrases 9", "--paraphrases needs --backend openai or biography"),
         ("--out f.json --backend openai", "needs --model"),
         (
             "--out f.json --backend openai --model m --dry-run --complete facts.json -n 3",

@@ -1,5 +1,7 @@
+import re
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -91,11 +93,9 @@ def test_sentences_and_names():
 def test_the_published_flaws_are_found(outside_data):
     facts = load_facts(outside_data / "fictional-knowledge/fictional_knowledge_paraphrased.json")
     counts = Counter(problem.problem for problem in check_facts(facts))
-    assert counts["not verbatim"] == 12
-    assert counts["input holds target"] == 14
-    assert counts["input ends in quote or bracket"] == 24
-    assert counts["underscore or blank"] == 1
-    assert counts["paraphrase lacks target"] == 636
+    page = (Path(__file__).parents[2] / "docs/facts.md").read_text(encoding="utf-8")
+    table = re.findall(r"^\| ([a-z ]+) \| .+ \| (\d+) \|$", page, re.M)
+    assert counts == Counter({problem: int(count) for problem, count in table})
 
 
 def test_a_passage_that_joins_input_and_target_without_a_space_names_the_setting():
