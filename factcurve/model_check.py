@@ -16,9 +16,8 @@ def check_with_model(
     facts: Sequence[Fact], name: str, revision: str | None, tokenizer_name: str | None
 ) -> tuple[list[Problem], dict[str, list[int]]]:
     """Return the problems that depend on the model, and the token lengths of each sort of text."""
-    config = named_model(name, revision, tokenizer_name)
-    tokenizer = resolve_model(config).tokenizer()
-    model = resolve_model(config).load().to(choose_device("auto"))
+    source = resolve_model(named_model(name, revision, tokenizer_name))
+    tokenizer, model = source.tokenizer(), source.load().to(choose_device("auto"))
     context = context_length(text_config(model))
 
     problems = []

@@ -232,9 +232,14 @@ class RunConfig(ConfigSection):
             raise ValueError(
                 f"a branch never writes to its parent, so `out` cannot be in {self.branch.run}. Choose another."
             )
-        if self.corpus.first_step > (self.branch.step if self.branch else 0):
+        if self.corpus.first_step > self.branch_step:
             raise ValueError("corpus.first_step cannot come after the run's own first step")
         return self
+
+    @property
+    def branch_step(self) -> int:
+        """The first step that the run makes itself: 0, unless it is a branch."""
+        return self.branch.step if self.branch else 0
 
     @property
     def corpus_seed(self) -> int:

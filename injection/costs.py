@@ -103,7 +103,7 @@ def estimate_costs(
     size = _CHECKPOINT_BYTES * (parameters or 0)
 
     present = [step for step in checkpoint_steps(config.out / CHECKPOINTS) if step <= train.steps]
-    start, every = max(present, default=config.branch.step if config.branch else 0), train.checkpoint_every
+    start, every = max(present, default=config.branch_step), train.checkpoint_every
     periodic = range(start // every * every + every, train.steps, every)
     saved = len(periodic) + (start < train.steps)
     keep = train.keep_checkpoints

@@ -44,7 +44,7 @@ class Plan:
 
     def batch(self, step: int) -> torch.Tensor:
         """Return the global batch of a step, exactly as training will see it."""
-        train, first = self.config.train, self.config.branch.step if self.config.branch else 0
+        train, first = self.config.train, self.config.branch_step
         if not first <= step < train.steps:
             raise InputError(f"there is no step {step}: the run trains on steps {first} to {train.steps - 1}")
         if self.corpus is None:
@@ -83,8 +83,7 @@ def make_plan(config: RunConfig, ranks: int | None = None) -> Plan:
     corpus = (
         FileCorpus(config, tokenizer, architecture.vocab_size) if config.corpus.source == "files" else None
     )
-    first = config.branch.step if config.branch else 0
-    injections = [*history(config), *(i for i in splicer.injections if i.step >= first)]
+    injections = [*history(config), *(i for i in splicer.injections if i.step >= config.branch_step)]
     rows = sum(map(len, _scored_steps(config, injections)))
     log_size = rows * _row_bytes(config, texts, len(scored)) + 40 * (config.train.steps + len(injections))
     costs = estimate_costs(config, architecture, log_size, corpus.passes if corpus else None, ranks)

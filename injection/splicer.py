@@ -165,9 +165,8 @@ class Splicer:
 
 
 def run_splicer(config: RunConfig, facts: Sequence[Fact], tokenizer: Any) -> Splicer:
-    train, from_step = config.train, config.branch.step if config.branch else 0
-    sizes = train.model_dump(include={"batch_size", "seq_len", "steps", "start_token"})
-    return Splicer(facts, tokenizer, config.arms, from_step=from_step, **sizes)
+    sizes = config.train.model_dump(include={"batch_size", "seq_len", "steps", "start_token"})
+    return Splicer(facts, tokenizer, config.arms, from_step=config.branch_step, **sizes)
 
 
 def _check_paraphrases(facts: Sequence[Fact], injections: Sequence[Injection]) -> None:

@@ -161,8 +161,7 @@ def _show_widths(widths: Sequence["PlannedWidths"], pilot: Path, measure: str) -
 
 def _to_make(made: "Plan") -> list["Injection"]:
     """Return the injections of the run itself, which in a branch are those after its parent's."""
-    branch = made.config.branch
-    return [injection for injection in made.injections if not branch or injection.step >= branch.step]
+    return [injection for injection in made.injections if injection.step >= made.config.branch_step]
 
 
 def _show_plan(made: "Plan") -> None:
@@ -170,7 +169,7 @@ def _show_plan(made: "Plan") -> None:
 
     train, splicer = made.config.train, made.splicer
     batch_tokens, injections = train.batch_size * train.seq_len, _to_make(made)
-    first = made.config.branch.step if made.config.branch else 0
+    first = made.config.branch_step
     say(
         f"{train.steps - first:,} steps of {train.batch_size:,} × {train.seq_len:,} tokens; {made.probes:,} probes"
     )

@@ -37,12 +37,11 @@ _DATA_OPTIONS = {
 }
 
 
-def inherit_settings(folder: Path, values: dict[str, Any], base: Path | None = None) -> dict[str, Any]:
+def inherit_settings(folder: Path, values: dict[str, Any], base: Path) -> dict[str, Any]:
     """Return a raw config, completed from the checkpoint in `folder`. Its relative paths start from `base`.
 
     A setting that cannot be reproduced is refused, unless the config gives its own in its place.
     """
-    base = base or Path.cwd()
     saved = read_saved_config(folder)
     load_architecture(folder)
     weight_files(folder)
