@@ -73,7 +73,9 @@ def diagnose(config: RunConfig, steps: int = 3) -> Diagnosis:
             logger.warning(warning)
         # Warming the moments is training like any other, so it is counted but not done.
         short = plan.config.train.model_copy(update={"steps": steps, "warm_moments": 0})
-        brief = dataclasses.replace(plan, config=plan.config.model_copy(update={"train": short, "track": []}))
+        corpus = plan.config.corpus.model_copy(update={"first_step": 0})  # a branch too is tried from step 0
+        changes = {"train": short, "corpus": corpus, "track": []}
+        brief = dataclasses.replace(plan, config=plan.config.model_copy(update=changes))
         found: list[Check] = []
         with _scratch_beside(config.out) as scratch:
             try:
@@ -150,7 +152,8 @@ class _Trial(Hook):
         self._times["training"].append(time.perf_counter() - self._clock)
         self._first_step.close()
         with self._timing("scoring"):
-            self._logger.log(update.done, last=True, **update.columns)
+            # Not `log`, which would miss the passages that a branch has only as its parent's history.
+            self._logger.record(update.done, (), update.columns, score=True, last=True)
         self._scores.append(self._logger.latest)
         if update.done == self._config.train.steps - 1:
             self._saved = checks.state_digest(self._engine)
@@ -203,24 +206,20 @@ class _Trial(Hook):
 
 def _speed(plan: Plan, parts: Assembly, seconds: dict[str, float]) -> Speed:
     config, device = plan.config, parts.engine.device
-    settings = config.train
+    settings, first = config.train, config.branch_step
+    new = int(not config.branch)  # a branch has its first scores and Adam's moments from its parent
 
     def every(interval: int) -> int:
-        return -(-settings.steps // interval)  # and the last step
+        return -(-settings.steps // interval) - first // interval  # and the last step
 
-    injected = {injection.step for injection in plan.splicer.injections if config.probe.around_injections}
-    around = {step + after for step in injected for after in (0, 1)} - {settings.steps}
+    warming = settings.warm_moments if new and parts.moments != "imported" else 0
     counts = {
-        "training": settings.steps + (0 if parts.moments == "imported" else settings.warm_moments),
-        "scoring": 1 + every(config.probe.every) + sum(step % config.probe.every > 0 for step in around),
+        "training": settings.steps - first + warming,
+        "scoring": new + int((plan.scored_steps() > first).sum()),
         "checkpoint": every(settings.checkpoint_every),
     }
     if config.eval:
-        counts["held-out loss"] = 1 + every(config.eval.every)
-    if config.branch:  # its parent has done the rest
-        left = 1 - config.branch.step / settings.steps
-        counts = {part: round(count * left) for part, count in counts.items()}
-        counts["training"] = settings.steps - config.branch.step
+        counts["held-out loss"] = new + every(config.eval.every)
     return Speed(
         torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         collectives.world_size(),

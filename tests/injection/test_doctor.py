@@ -36,6 +36,30 @@ def test_a_sound_run_passes_and_its_work_is_counted(cli, config, tmp_path):
     }
 
 
+@pytest.mark.parametrize(("corpus", "rows"), [({}, 4), ({"source": "model", "path": []}, 6)])
+def test_a_branch_is_tried_and_only_its_own_work_is_counted(cli, tmp_path, corpus, rows):
+    sections = {
+        "train": {"steps": 7},
+        "probe": {"every": 5},
+        "eval": {"source": "model", "rows": 2, "every": 4},
+    }
+    run(load_config(write_run(tmp_path, corpus=corpus, **sections)))
+    path = tmp_path / "branch.yaml"
+    path.write_text(
+        "out: branch\nbranch: {run: out, step: 6}\n"
+        f"train: {{steps: 14, batch_size: {rows}, keep_checkpoints: 9}}"
+    )
+    found = cli("doctor", path, "--json")
+    assert found.code == 0, found.err
+    log = read_log(run(load_config(path)))
+    assert found.json["counts"] == {
+        "training": 8,
+        "scoring": sum(log.steps > 6),
+        "checkpoint": len(list(tmp_path.glob("branch/checkpoints/step-*"))),
+        "held-out loss": sum(log.measurements["eval_loss"].steps > 6),
+    }
+
+
 def test_scoring_in_bf16_is_measured_and_a_run_of_one_step_is_tried(cli, config):
     found = cli("doctor", config, "--set", "probe.precision=bf16", "--set", "train.steps=1")
     assert found.code == 0 and "bf16 moves a score by" in found.err
