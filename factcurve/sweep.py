@@ -58,6 +58,11 @@ def expand_grid(
         cells.append(Cell(label, load_config(path, settings, out=folder)))
     if len({str(cell.config.out).lower() for cell in cells}) < len(cells):
         raise InputError("two points of the grid would share a folder. Remove a repeated value.")
+    if len({cell.config.analysis.measure for cell in cells}) > 1:
+        raise InputError(
+            "--grid: a comparison is in one measure, so analysis.measure cannot vary. "
+            "For another, give the finished runs to `factcurve compare --measure`."
+        )
     return base.out, cells
 
 
@@ -79,11 +84,8 @@ def run_sweep(folder: Path, cells: Sequence[Cell]) -> Report:
     results = []
     for number, cell in enumerate(cells, 1):
         logger.info(f"Run {number} of {len(cells)}: {cell.label}, seed {cell.config.seed}")
-        results.append(
-            analyze(
-                read_log(run(cell.config), tokens=False), Settings(measure=cells[0].config.analysis.measure)
-            )
-        )
+        settings = Settings(**cell.config.analysis.model_dump())
+        results.append(analyze(read_log(run(cell.config), tokens=False), settings))
     return comparison_report(compare(results, [cell.label for cell in cells]), results)
 
 

@@ -39,6 +39,15 @@ def test_a_sweep_runs_the_grid_pools_seeds_and_reuses_finished_runs(config, tmp_
     assert read_log(first).arms != read_log(first.parents[1] / "seed-0").arms
 
 
+def test_a_finished_sweep_is_compared_in_the_window_that_is_asked_for_now(config, tmp_path, cli):
+    def groups(*command):
+        return cli(*command, "--json").json["groups"]
+
+    sweep = ["sweep", config, "--out", tmp_path, "--seeds", "0-1"]
+    before, after = groups(*sweep), groups(*sweep, "--set", "analysis.window=1")
+    assert before != after == groups("compare", f"base={tmp_path / 'base'}", "--window", 1)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -47,6 +56,7 @@ def test_a_sweep_runs_the_grid_pools_seeds_and_reuses_finished_runs(config, tmp_
         (["--grid", "train.lr"], "key=value,value"),
         (["--grid", "train.lr=1,1"], "share a folder"),
         (["--grid", "seed=1,2"], "use --seeds"),
+        (["--grid", "analysis.measure=logprob,specific"], "is in one measure"),
         (["--seeds", "one"], "--seeds: cannot read"),
         (["--seeds", "0-5000"], "limit of 1,000 runs"),
     ],
