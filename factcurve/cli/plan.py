@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from probes.log.types import Injection
 
 app = typer.Typer()
-MAX_STEPS_SHOWN = 40
+MAX_STEPS_SHOWN = 10
 
 
 @app.command()
@@ -187,15 +187,15 @@ def _show_plan(made: "Plan") -> None:
         span = format_numbers(sorted({steps[0], steps[-1]})).replace(", ", "-") if steps else ""
         arms.append([arm.name, arm.regime, format_numbers(arm.facts), len(steps), span])
     print_table(["arm", "regime", "facts", "injections", "steps"], arms)
-    rows = []
-    for step, group in itertools.groupby(injections, lambda injection: injection.step):
+    rows, by_step = [], itertools.groupby(injections, lambda injection: injection.step)
+    for step, group in itertools.islice(by_step, MAX_STEPS_SHOWN):
         here = list(group)
         tokens = sum(injection.tokens for injection in here)
         places = [format_numbers([i.fact for i in here]), format_numbers(sorted({i.row for i in here}))]
         rows.append([step, *places, f"{tokens:,}", f"{tokens / batch_tokens:.2%}"])
-    print_table(["step", "facts", "rows", "tokens", "share of batch"], rows[:MAX_STEPS_SHOWN])
-    if len(rows) > MAX_STEPS_SHOWN:
-        say(f"… and {len(rows) - MAX_STEPS_SHOWN} more steps; --json lists every injection.")
+    print_table(["step", "facts", "rows", "tokens", "share of batch"], rows)
+    if more := sum(1 for _ in by_step):
+        say(f"… and {more:,} more steps with injections; --json lists every injection.")
     share = sum(injection.tokens for injection in injections) / (batch_tokens * (train.steps - first))
     say(f"{len(injections):,} injections make up {share:.3%} of the run's tokens.\n")
 

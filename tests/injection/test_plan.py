@@ -120,6 +120,14 @@ def test_plan_shows_the_injected_share_and_writes_nothing(config, cli):
     assert not (config.parent / "out").exists()
 
 
+def test_the_plan_of_a_long_run_fits_a_screen(config, cli):
+    schedule = "schedule=[{regime: duplicate, facts: 0-3, every: 1, times: 1000}]"
+    out = cli(
+        "plan", config, "--set", schedule, "--set", "train.steps=1000", "--set", "corpus.repeat=true"
+    ).out
+    assert "990 more steps" in out and "4,000 injections" in out and len(out.splitlines()) < 35
+
+
 def test_injections_after_the_last_step_are_left_out_with_a_warning(config, cli):
     outcome = cli("plan", config, "--set", "train.steps=3", "--json")
     assert {item["step"] for item in outcome.json} == {0, 1, 2}
