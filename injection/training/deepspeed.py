@@ -25,7 +25,6 @@ from injection.training.engine import (
     MOMENTS,
     OptimizerState,
     ParameterState,
-    Regulariser,
     TorchEngine,
     micro_batch_size,
 )
@@ -195,24 +194,6 @@ class DeepSpeedEngine(TorchEngine):
 
     def loss(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         return self._engine(batch)
-
-    def _regularise(self, lr: float) -> None:
-        """ZeRO keeps gradients and master weights in shards of its own, so lend the parameters whole copies."""
-        if type(self.regulariser).before_update is Regulariser.before_update:
-            return
-        utils = self._deepspeed.utils
-        own = [(p, p.data, p.grad) for p in self.model.parameters()]
-        for parameter, *_ in own:
-            parameter.grad = None  # at stage 1 this rank's own, not the mean
-            weight, grad = utils.safe_get_full_fp32_param(parameter), utils.safe_get_full_grad(parameter)
-            parameter.data, parameter.grad = weight, grad.float()
-        self.regulariser.before_update(lr)
-        for parameter, data, local in own:
-            weight, grad = parameter.data, parameter.grad
-            parameter.grad, parameter.data = None, data
-            utils.safe_set_full_fp32_param(parameter, weight)
-            utils.safe_set_full_grad(parameter, grad)
-            parameter.grad = local
 
     def backward(self, loss: torch.Tensor, last: bool) -> None:
         # DeepSpeed averages over ranks and micro-batches, but `loss` is already a share of the global mean.

@@ -62,7 +62,10 @@ def decay_groups(
 
 
 class Regulariser:
-    """What a study adds to plain AdamW. Override either method."""
+    """What a study adds to plain AdamW. Override either method.
+
+    Studies train in one process. Under DeepSpeed, `before_update` would not see whole gradients or weights.
+    """
 
     def penalty(self, batch: Batch) -> torch.Tensor | float:
         """Return a term to add to a micro-batch's loss, summed over its targets as that loss is."""
@@ -119,7 +122,7 @@ class TorchEngine:
                 losses.append(token_losses)
         loss = torch.cat(losses).double()
         means = collectives.summed(torch.stack([loss.sum(), (loss * background).sum()])) / counts
-        self._regularise(lr)
+        self.regulariser.before_update(lr)
         grad_norm = self.update()
         self.updates += 1
         mean_loss, background_loss = means.tolist()
@@ -171,9 +174,6 @@ class TorchEngine:
         with balancing as terms:
             total, losses = language_model_loss(self.model, self._head, batch, self._z_loss)
         return total + sum(terms) + self.regulariser.penalty(batch), losses
-
-    def _regularise(self, lr: float) -> None:
-        self.regulariser.before_update(lr)
 
     def backward(self, loss: torch.Tensor, last: bool) -> None:
         loss.backward()

@@ -4,7 +4,7 @@ import gc
 import json
 import os
 import sys
-from contextlib import nullcontext, redirect_stdout
+from contextlib import redirect_stdout
 from unittest import mock
 
 import torch
@@ -24,32 +24,8 @@ def sums(model):
     return [parameter.double().sum().item() for parameter in model.parameters() if parameter.ndim > 1]
 
 
-class Meddling(Regulariser):
-    """It changes the loss, the gradients and the weights."""
-
-    def __init__(self, model):
-        self.model, self.parameters = model, list(model.parameters())
-
-    def penalty(self, batch):
-        return self.model(batch.tokens).logits.square().mean(2).sum()
-
-    @torch.no_grad()
-    def before_update(self, lr):
-        for parameter in self.parameters:
-            parameter.grad.mul_(2).add_(parameter, alpha=0.1)
-            parameter.mul_(0.99)
-
-
-def meddled_with(*arguments):
-    engine = make_engine(*arguments)
-    engine.regulariser = Meddling(engine.model)
-    return engine
-
-
 def train(config):
-    regularised = config.model.name.endswith(f"regularised{os.sep}model")
-    with mock.patch("injection.assembly.make_engine", meddled_with) if regularised else nullcontext():
-        run(config, measurements=[*MEASUREMENTS, Measurement("sums", sums, every=3)])
+    run(config, measurements=[*MEASUREMENTS, Measurement("sums", sums, every=3)])
 
 
 class Uneven(Regulariser):
@@ -62,7 +38,10 @@ class Uneven(Regulariser):
         return self.embedding(torch.tensor([9]))[0, 0].float() * next(self.sizes) * 8  # 16 targets on 2 ranks
 
     def before_update(self, lr):
-        self.gradient = self.embedding.weight.grad[9, 0].item()
+        weight = self.embedding.weight
+        own, weight.grad = weight.grad, None  # at stage 1 this rank's own, not the sum that DeepSpeed keeps
+        self.gradient = sys.modules["deepspeed"].utils.safe_get_full_grad(weight)[9, 0].item()
+        weight.grad = own
 
 
 def inspect(config):

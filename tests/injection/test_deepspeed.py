@@ -36,7 +36,6 @@ CASES = {  # name: the run, the ZeRO stage, more settings
     "3-recomputed": ("tied", 3, ["train.activation_checkpointing=true"]),
     "3-one-probe": ("lone", 3, ["engine.config=null"]),  # and DeepSpeed's own sizes
     "3-experts": ("moe", 3, ["train.micro_batch_size=2"]),
-    **{f"{stage}-regularised": ("regularised", stage, ["train.micro_batch_size=2"]) for stage in (1, 2, 3)},
 }
 BF16 = ["train.precision=bf16", "train.micro_batch_size=2"]
 # By default ZeRO-3 never shards a parameter as small as these, and one bucket would hold them all.
@@ -85,7 +84,6 @@ def folder(tmp_path_factory):
         write_run(folder / "tied", "gemma2", train=short),
         write_run(folder / "lone", facts=lone, train=short),
         write_run(folder / "moe", "olmoe", architecture_settings=MOE, train=short),
-        write_run(folder / "regularised", train=short),
     ):
         ranks.train(load_config(config))
     own = {
