@@ -1,7 +1,7 @@
 """A stand-in corpus: rows sampled from the checkpoint itself, at temperature 1.
 
-On such rows the expected gradient is zero, as it roughly is on the model's own pretraining data. Each
-row starts with the end-of-text token and has its own random stream, so a longer run only adds rows.
+On such rows the checkpoint's expected gradient is zero, as it roughly is on its own pretraining data. Each
+row has its own random stream, so a longer run only adds rows.
 """
 
 import hashlib
@@ -30,18 +30,20 @@ _TILE = 2048
 
 
 class SampledCorpus:
-    def __init__(self, config: RunConfig, model: nn.Module, weights_hash: str, eos: int) -> None:
+    def __init__(self, config: RunConfig, model: nn.Module, weights_hash: str, first_token: int) -> None:
         train = config.train
         self._batch_size = train.batch_size
         self._block_rows = size = min(128, max(8, 2**15 // train.seq_len))
-        key = json_hash([weights_hash, train.seq_len, config.corpus_seed, eos])[:32]
+        key = json_hash([weights_hash, train.seq_len, config.corpus_seed, first_token])[:32]
 
         def build(block: int, path: Path) -> None:
             rows = range(block * size, (block + 1) * size)
             streams = (np.random.default_rng([config.corpus_seed, int(row < 0), abs(row)]) for row in rows)
             draws = np.stack([stream.random((train.seq_len - 1, 2)) for stream in streams])
             buffer = io.BytesIO()
-            np.save(buffer, sample_rows(model, eos, torch.from_numpy(draws)).numpy().astype(np.uint32))
+            np.save(
+                buffer, sample_rows(model, first_token, torch.from_numpy(draws)).numpy().astype(np.uint32)
+            )
             path.write_bytes(buffer.getvalue())
 
         def block_file(block: int) -> Path:
