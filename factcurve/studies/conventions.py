@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from factcurve.studies.common import Optimizer
 from factcurve.studies.folder import CONFIG
+from factcurve.studies.settings import Optimizer
 from factcurve_core.resuming import check_unchanged
 from factcurve_core.settings import read_settings
 from injection.config import ModelConfig

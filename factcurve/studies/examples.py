@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from factcurve.studies.sources import ExampleFile
+from factcurve.studies.settings import ExampleFile
 from factcurve_core.errors import InputError
 from factcurve_core.tables import read_table
 from fictional_knowledge.schema import Probe

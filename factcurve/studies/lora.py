@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from factcurve.studies.sources import LoraSettings
+from factcurve.studies.settings import LoraSettings
 from factcurve_core.errors import InputError, import_extra
 
 

@@ -2,17 +2,9 @@
 
 from typing import Annotated, Literal, Self, get_args
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from factcurve.studies.sources import ExampleFile, LoraSettings
+from factcurve.studies.settings import ExampleFile, LoraSettings, as_list
 from factcurve_core.settings import ConfigSection, LocalPath
 from injection.config import ModelConfig, Seed, one_or_many
 
@@ -72,9 +64,7 @@ class ForecastConfig(ConfigSection):
     seed: Seed = 0
     device: Literal["auto", "cpu", "cuda"] = "auto"
     model: ModelConfig
-    upstream: Annotated[
-        list[ExampleFile], Field(min_length=1), BeforeValidator(lambda v: [v] if isinstance(v, dict) else v)
-    ]
+    upstream: Annotated[list[ExampleFile], Field(min_length=1), as_list]
     errors: ExampleFile
     near_misses: Annotated[int, Field(ge=2)] | None = None  # keep only so many errors, the nearest to right
     match: Match = "whole"

@@ -1,19 +1,15 @@
 """The settings of `factcurve study forgetting`. docs/forgetting.md describes each key."""
 
 import itertools
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from factcurve.studies.common import Optimizer, TextSource
+from factcurve.studies.settings import Optimizer, TextSource, as_list
 from factcurve_core.settings import ConfigSection, LocalPath
 from injection.config import ModelConfig, Seed
 
 MAX_RUNS = 10_000
-
-
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
 
 
 class Rows(TextSource):
@@ -24,11 +20,9 @@ class Rows(TextSource):
 
 
 class Grid(ConfigSection):
-    tokens: Annotated[list[PositiveInt], BeforeValidator(_as_list), Field(min_length=1)]
-    p: Annotated[list[Annotated[float, Field(ge=0, le=0.99)]], BeforeValidator(_as_list)] = Field(
-        default=[0.0]
-    )
-    anchor: Annotated[list[PositiveFloat], BeforeValidator(_as_list)] = Field(default=[])
+    tokens: Annotated[list[PositiveInt], as_list, Field(min_length=1)]
+    p: Annotated[list[Annotated[float, Field(ge=0, le=0.99)]], as_list] = Field(default=[0.0])
+    anchor: Annotated[list[PositiveFloat], as_list] = Field(default=[])
     anchor_sizes: PositiveInt | None = None  # anchors are run at p = 0, at so many of the smallest `tokens`
 
 
@@ -54,7 +48,7 @@ class Cell(NamedTuple):
 class ForgettingConfig(ConfigSection):
     out: LocalPath
     seed: Seed = 0
-    models: Annotated[list[ModelConfig], BeforeValidator(_as_list), Field(min_length=1)]
+    models: Annotated[list[ModelConfig], as_list, Field(min_length=1)]
     domain: Rows
     validation: Rows | None = None  # by default, rows that are held out of `domain`
     pretraining: Rows

@@ -4,11 +4,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from factcurve.studies.common import Name, Optimizer, TextSource
-from factcurve.studies.sources import ExampleFile, LoraSettings
+from factcurve.studies.settings import ExampleFile, LoraSettings, Optimizer, TextSource
 from factcurve_core.settings import ConfigSection, LocalPath
 from injection.config import Fraction, ModelConfig, Seed
 
+Name = Annotated[str, Field(min_length=1, max_length=80)]
 Ratio = Annotated[float, Field(ge=0, le=1000)]
 _FILE_KEYS = {"path", "prompt", "answer", "template", "skip"}
 _KEYS = {

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from factcurve.studies.common import Optimizer
+from factcurve.studies.settings import Optimizer
 from factcurve_core.errors import did_you_mean
 from factcurve_core.settings import ConfigSection, LocalPath, PathOrHubId
 from injection.config import ModelConfig, Seed, one_or_many

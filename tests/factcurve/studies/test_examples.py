@@ -10,7 +10,7 @@ import torch
 from factcurve.studies.exact_match import ExactMatch
 from factcurve.studies.examples import Example, encode_examples, read_examples, to_batch
 from factcurve.studies.lora import lora_adapter
-from factcurve.studies.sources import ExampleFile, LoraSettings
+from factcurve.studies.settings import ExampleFile, LoraSettings
 from fictional_knowledge import InputError
 from injection.config import TrainConfig
 from injection.training.engine import TorchEngine

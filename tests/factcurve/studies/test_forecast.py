@@ -14,12 +14,12 @@ import torch
 import yaml
 from torch.nn import functional
 
+from factcurve.studies import load_study
 from factcurve.studies.examples import Example, encode_examples, to_batch
 from factcurve.studies.forecast import experiment, matrix, report
 from factcurve.studies.forecast.config import METHODS, ForecastConfig
 from factcurve.studies.forecast.features import Correction
 from factcurve.studies.forecast.saved import load_forecaster
-from factcurve.studies.sources import load_study
 from tests.tiny import tiny_model, tiny_tokenizer, words
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"

@@ -13,11 +13,10 @@ import torch
 import yaml
 from tokenizers.processors import TemplateProcessing
 
-from factcurve.studies import forgetting
+from factcurve.studies import forgetting, load_study
 from factcurve.studies.forgetting import data, grid, report
 from factcurve.studies.forgetting.config import ForgettingConfig
 from factcurve.studies.forgetting.u_curve import UCurve
-from factcurve.studies.sources import load_study
 from fictional_knowledge import InputError
 from tests.tiny import VOCABULARY, tiny_model, tiny_tokenizer, words
 

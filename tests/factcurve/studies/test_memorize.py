@@ -12,12 +12,12 @@ import pytest
 import safetensors.torch
 import yaml
 
+from factcurve.studies import load_study
 from factcurve.studies.memorize import results, units
 from factcurve.studies.memorize.config import Data, MemorizeConfig
 from factcurve.studies.memorize.data import candidates
 from factcurve.studies.memorize.plan import plan_units
 from factcurve.studies.memorize.stage import StopRule
-from factcurve.studies.sources import load_study
 from fictional_knowledge import InputError
 from probes import read_log
 from tests.tiny import WORDS, tiny_model, tiny_tokenizer, words

@@ -13,6 +13,7 @@ import transformers
 import yaml
 from scipy import stats
 
+from factcurve.studies import load_study
 from factcurve.studies.folder import StudyFolder
 from factcurve.studies.select import evaluation, scores, selecting, shards, study, sweep
 from factcurve.studies.select.choosing import combined, fill, order_of, rank_correlations
@@ -24,7 +25,6 @@ from factcurve.studies.select.config import (
     SimilaritySettings,
     Text,
 )
-from factcurve.studies.sources import load_study
 from factcurve_core.errors import InputError, RunStopped
 from injection.config import ModelConfig
 from tests.tiny import SIZES, WORDS, tiny_model, tiny_tokenizer, write_run
