@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from factcurve.studies.uncertainty import standard_error
+
 _CUTS_TRIED = 512
 
 
@@ -15,8 +17,7 @@ def by_error(flagged: np.ndarray, truth: np.ndarray) -> np.ndarray:
 def mean_and_error(values: np.ndarray) -> tuple[float, float]:
     """Return the mean of the values that are not NaN, and its standard error."""
     values = values[~np.isnan(values)]
-    error = values.std(ddof=1) / np.sqrt(len(values)) if len(values) > 1 else np.nan
-    return float(values.mean()) if len(values) else np.nan, float(error)
+    return float(values.mean()) if len(values) else np.nan, standard_error(values)
 
 
 def measure(flagged: np.ndarray, truth: np.ndarray) -> dict[str, float]:

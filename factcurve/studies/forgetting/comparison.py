@@ -6,7 +6,6 @@ The rival has one coefficient more, so its error on the fitted runs would flatte
 from typing import Any
 
 import numpy as np
-from scipy.special import stdtrit
 
 from factcurve.studies.forgetting.fitting import relative_error
 from factcurve.studies.forgetting.laws import (
@@ -18,6 +17,7 @@ from factcurve.studies.forgetting.laws import (
     best_fit,
     can_predict,
 )
+from factcurve.studies.uncertainty import mean_interval
 
 FOLDS = 20
 
@@ -43,10 +43,9 @@ def compare_laws(runs: Points, delta: float, seed: int) -> list[dict[str, Any]]:
         )
     for row, own in zip(rows[1:], errors[1:], strict=True):
         if not np.isnan(excess := own - errors[0]).any():
-            mean = float(excess.mean())
-            half = float(stdtrit(len(runs) - 1, 0.975) * excess.std(ddof=1) / np.sqrt(len(runs)))
-            row |= {"difference": mean, "interval": (mean - half, mean + half)}
-            if abs(mean) > max(half, 1e-6):  # less than that is the optimiser's tolerance
+            mean, low, high = mean_interval(excess)
+            row |= {"difference": mean, "interval": (low, high)}
+            if (low > 0 or high < 0) and abs(mean) > 1e-6:  # less than that is the optimiser's tolerance
                 row["verdict"] = "worse" if mean > 0 else "better"
     return rows
 

@@ -1,6 +1,5 @@
 """Running the grid: every run once, each from the model's own weights."""
 
-import math
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from factcurve.studies.forgetting import data
 from factcurve.studies.forgetting.config import Cell, ForgettingConfig
 from factcurve.studies.forgetting.data import HeldOutAndTrain
 from factcurve.studies.forgetting.u_curve import PROGRESS, UCurve
+from factcurve.studies.uncertainty import standard_error
 from factcurve_core.hashes import json_hash
 from injection.config import ModelConfig
 from injection.models import resolve_model
@@ -55,21 +55,13 @@ def _prepare(
     tokenizer, architecture = resolve_model(model).tokenizer(), resolve_model(model).architecture()
     check_row_length("seq_len", config.seq_len, model.name, architecture)
     domain = data.domain_rows(config, tokenizer, architecture.vocab_size)
-    if config.pretraining.source == "model":
-        return first_token(tokenizer, config.train), domain, None
-    return (
-        first_token(tokenizer, config.train),
-        domain,
-        data.pretraining_file_rows(config, tokenizer, architecture.vocab_size),
-    )
+    sampled = config.pretraining.source == "model"
+    pretraining = None if sampled else data.pretraining_file_rows(config, tokenizer, architecture.vocab_size)
+    return first_token(tokenizer, config.train), domain, pretraining
 
 
 def _batches(mixture: RateMixture, *sources: np.ndarray) -> Batches:
     return lambda step: Batch(torch.from_numpy(np.stack([sources[s][row] for s, row in mixture.rows(step)])))
-
-
-def _standard_error(values: np.ndarray) -> float:
-    return float(values.std(ddof=1) / math.sqrt(len(values))) if len(values) > 1 else math.nan
 
 
 def prevented(rise: np.ndarray, plain: np.ndarray | None) -> dict[str, float | None]:
@@ -80,7 +72,7 @@ def prevented(rise: np.ndarray, plain: np.ndarray | None) -> dict[str, float | N
     if plain is None or plain.mean() <= 0:
         return {"prevented": None, "prevented_se": None}
     left = float(rise.mean() / plain.mean())
-    return {"prevented": 1 - left, "prevented_se": _standard_error((rise - left * plain) / plain.mean())}
+    return {"prevented": 1 - left, "prevented_se": standard_error((rise - left * plain) / plain.mean())}
 
 
 class _ModelRuns:
@@ -200,7 +192,7 @@ class _ModelRuns:
             "loss": float(np.mean(best["pretraining"])),
             "base_loss": float(before.mean()),
             "forgetting": float(rise.mean()),
-            "forgetting_se": _standard_error(rise),
+            "forgetting_se": standard_error(rise),
             "finetuning_loss": best["loss"],
             "base_finetuning_loss": base["loss"],
             "step": best["step"],

@@ -15,6 +15,7 @@ from factcurve.studies.memorize.config import MemorizeConfig
 from factcurve.studies.memorize.plan import Unit
 from factcurve.studies.memorize.stage import LOG
 from factcurve.studies.memorize.units import Outcome
+from factcurve.studies.uncertainty import mean_interval
 from factcurve_core.errors import InputError
 from probes.log.hdf5 import read_hdf5
 from probes.log.store import StoredLog, clock_of
@@ -40,9 +41,8 @@ def paired_difference(right: Sequence[bool], other: Sequence[bool]) -> ValueAndB
 
 
 def mean(values: Sequence[float]) -> ValueAndBounds:
-    centre = float(np.mean(values))
-    half = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values) if len(values) > 1 else math.nan
-    return {"value": centre, "low": centre - half, "high": centre + half}
+    value, low, high = mean_interval(np.array(values))
+    return {"value": value, "low": low, "high": high}
 
 
 def _measured(result: dict[str, list]) -> dict[str, Any]:

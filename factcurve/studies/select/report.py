@@ -14,6 +14,7 @@ from factcurve.studies.select.config import SelectConfig
 from factcurve.studies.select.evaluation import HELD_OUT, Trained
 from factcurve.studies.select.selecting import Outcome
 from factcurve.studies.select.shards import reread
+from factcurve.studies.uncertainty import standard_error
 
 _SHOWN, _SHOWN_CHARACTERS = 2, 240
 
@@ -58,7 +59,7 @@ def compare(trained: Mapping[str, Row]) -> list[Row]:
             if draws:
                 gaps = np.array(arm[text]) - np.mean([draw[text] for draw in draws], 0)
                 row[f"{text}_less_random"] = float(gaps.mean())
-                row[f"{text}_error"] = float(gaps.std(ddof=1) / np.sqrt(len(gaps)))
+                row[f"{text}_error"] = standard_error(gaps)
         rows.append(row)
     return rows
 

@@ -7,9 +7,9 @@ import numpy as np
 from analysis.report.palette import styles
 from analysis.report.types import Chart, Line, Plot, Row, Table
 from analysis.report.wording import listed
-from analysis.stats.changes import student
 from factcurve.studies.select.evaluation import HELD_OUT
 from factcurve.studies.select.selecting import Survey
+from factcurve.studies.uncertainty import mean_interval
 
 
 def rows(sweep: Mapping[str, Mapping[int, Row]], survey: Survey) -> list[Row]:
@@ -21,12 +21,12 @@ def rows(sweep: Mapping[str, Mapping[int, Row]], survey: Survey) -> list[Row]:
             row: Row = {"arm": arm, "budget": budget, "share": share, "steps": point["steps"]}
             for text in HELD_OUT:
                 gaps = np.subtract(point[text], points[survey.budget][text])
-                half = student(len(gaps)) * gaps.std(ddof=1) / np.sqrt(len(gaps))
+                change, low, high = mean_interval(gaps)
                 row |= {
                     f"{text}_loss": float(np.mean(point[text])),
-                    f"{text}_change": float(gaps.mean()),
-                    f"{text}_low": float(gaps.mean() - half),
-                    f"{text}_high": float(gaps.mean() + half),
+                    f"{text}_change": change,
+                    f"{text}_low": low,
+                    f"{text}_high": high,
                 }
             found.append(row)
     return found

@@ -214,6 +214,9 @@ def test_a_date_is_answered_with_the_same_date():
 def test_intervals_against_published_values_and_by_their_coverage():
     found = results.share([True] * 81 + [False] * 182)  # Newcombe (1998), table I
     assert (found["low"], found["high"]) == pytest.approx((0.2553, 0.3662), abs=1e-4)
+    # The standard error is 1 / √3, and Student's t with two degrees of freedom is 4.3027.
+    assert results.mean([1, 2, 3]) == pytest.approx({"value": 2, "low": -0.4841, "high": 4.4841}, abs=1e-4)
+    assert np.isnan(results.mean([1])["low"])
     cells = np.random.default_rng(0).choice(
         4, (1000, 64), p=[0.4, 0.25, 0.05, 0.3]
     )  # neither, first, second, both
