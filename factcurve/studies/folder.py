@@ -86,9 +86,6 @@ class StudyFolder:
         assert re.fullmatch(r"\w[\w.=+-]*", unit), unit
         return self.out / "units" / unit
 
-    def done(self, unit: str) -> bool:
-        return any((self.path(unit) / name).exists() for name in ("result.json", "result.npz"))
-
     def result(self, unit: str, compute: Callable[[], Any]) -> Any:
         """Return a unit's JSON values. Only the first time are they computed."""
         path = self.path(unit) / "result.json"

@@ -68,9 +68,7 @@ class AnsweringModel:
 
     def first_choices(self, states: torch.Tensor) -> list[int]:
         """Return the likeliest token after each state; -1 where the model's output is NaN."""
-        layer = self.head.module
-        with torch.no_grad():
-            best = [kernels.linear(part, layer.weight, layer.bias).max(1) for part in states.split(128)]
+        best = [self.logits(part).max(1) for part in states.split(128)]
         return torch.cat([torch.where(peak.isnan(), -1, token) for peak, token in best]).tolist()
 
     def base_logits(self, states: torch.Tensor, tokens: torch.Tensor | slice = slice(None)) -> torch.Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from analysis.report.types import Row
 from factcurve.studies.examples import Example, read_examples
 from factcurve.studies.folder import StudyFolder
 from factcurve.studies.forecast.answering import Judge, check_extras, load_answerer, trainable
@@ -22,8 +23,6 @@ from factcurve.studies.forecast.saved import FORECASTER, from_arrays, save_forec
 from factcurve_core.errors import InputError
 from factcurve_core.hashes import json_hash
 from factcurve_core.progress import track
-
-Row = dict[str, Any]
 
 
 @dataclass(frozen=True)

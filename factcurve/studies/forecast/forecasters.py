@@ -61,9 +61,8 @@ class Forecasters:
     training_errors: int
     encoders: Mapping[Method, Encoder]
     cuts: dict[Method, float]
-    finetuned: Finetuned | None = (
-        None  # if given, callers ask it for `representation`, since it needs a model
-    )
+    # If given, callers ask it for `representation`, since it needs a model.
+    finetuned: Finetuned | None = None
 
     def __post_init__(self) -> None:
         self._prior = self.upstream.states.new_tensor(log_odds(self.counts, self.training_errors))

@@ -43,9 +43,8 @@ class About(ConfigSection):
     answer_tokens: bool
     f1: dict[Method, float | None]  # on held-out errors
     examples: list[tuple[str, str, tuple[str, ...]]]  # prompt, answer, aliases
-    replies: list[
-        tuple[tuple[int, ...], int]
-    ]  # the prompt's and the model's tokens, and where the latter start
+    # The prompt's and the model's tokens, and where the latter start.
+    replies: list[tuple[tuple[int, ...], int]]
 
 
 def to_arrays(forecasters: Forecasters) -> dict[str, np.ndarray]:

@@ -35,8 +35,9 @@ class Points:
         return self[np.lexsort([self.loss, self.p, self.tokens, self.params])]
 
 
-def places(params: object, tokens: object, p: object = 0.0, base_loss: object = 0.0) -> Points:
-    columns = (np.atleast_1d(np.asarray(column, float)) for column in (params, tokens, p, base_loss, np.nan))
+def places(params: object, tokens: object, p: object = 0.0) -> Points:
+    """Their base loss is 0, so the forgetting law predicts the rise there."""
+    columns = (np.atleast_1d(np.asarray(column, float)) for column in (params, tokens, p, 0, np.nan))
     return Points(*np.broadcast_arrays(*columns))
 
 

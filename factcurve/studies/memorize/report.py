@@ -107,25 +107,11 @@ def study_report(config: MemorizeConfig, outcome: Outcome, summary: Row) -> Repo
     methods = summary["methods"]
     curves = {method["method"]: _curve(Path(method["log"])) for method in methods}
     stages = [_stage_row(method, stage) for method in methods for stage in method["stages"]]
+    keys = ("method", "stage", "examples", "known", "replayed", "mixed", "steps", "stopped_by")
     lengths = Table(
         "What each stage trained on",
         ["method", "stage", "examples", "known, left out", "replayed", "mixed in", "steps", "stopped by"],
-        [
-            [
-                str(row[key])
-                for key in (
-                    "method",
-                    "stage",
-                    "examples",
-                    "known",
-                    "replayed",
-                    "mixed",
-                    "steps",
-                    "stopped_by",
-                )
-            ]
-            for row in stages
-        ],
+        [[str(row[key]) for key in keys] for row in stages],
     )
     csv = {
         "methods": [{"method": m["method"], **_columns({key: m[key] for key in _HEADLINE})} for m in methods],

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from analysis.report.types import Row
 from factcurve.studies.folder import StudyFolder
 from factcurve.studies.select.choosing import fill
 from factcurve.studies.select.config import SelectConfig, Text
@@ -32,7 +33,6 @@ from probes.scoring.heldout import held_out
 from probes.scoring.spans import check_row_length, encode, start_ids
 
 HELD_OUT = ("task", "general")
-Row = dict[str, Any]
 
 
 class Trained(NamedTuple):

@@ -39,7 +39,6 @@ def test_a_folder_of_format_1_resumes(out):
     with opened(out, grid=2, parts=[Part(device="cuda")]) as folder:
         assert folder.result("first", never) == {"loss": 1.5}
         assert folder.arrays("rows", never)["ids"].tolist() == [1, 2, 3]
-        assert not folder.done("second")
         assert folder.result("second", lambda: (1, 2)) == folder.result("second", never) == [1, 2]
         assert folder.arrays("third", lambda: {"x": np.eye(2)})["x"].trace() == 2
 
