@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from analysis.report.types import Extras, Plot, Report, Table
-from analysis.report.wording import amount
+from analysis.report.wording import amount, counted, listed
 from factcurve.studies.forgetting.comparison import FOLDS, compare_laws
 from factcurve.studies.forgetting.fitting import Fit, Interval, fit_law, fit_object, smallest_p
 from factcurve.studies.forgetting.laws import Forgetting, can_predict, places
@@ -44,7 +44,9 @@ def law_tables(found: dict[str, Any]) -> list[Table]:
             ["  on the runs that a resample left out", _percent(resampled["left_out_mre"])],
         ]
     if far:
-        errors.append([f"  extrapolating to {far['runs']} runs with {far['held_out']}", _percent(far["mre"])])
+        errors.append(
+            [f"  extrapolating to {counted(far['runs'], 'run')} with {far['held_out']}", _percent(far["mre"])]
+        )
     if found["forgetting_error"] is not None:
         errors.append(["error as a share of the rise L - L0", _percent(found["forgetting_error"])])
     errors.append([f"summed Huber loss, delta {found['delta']:g}", f"{found['objective']:.5g}"])
@@ -80,6 +82,19 @@ def _comparison_row(row: dict[str, Any]) -> list[str]:
         *errors,
         " to ".join(map(_percent, row["interval"] or ())) or "-",
         row["verdict"] or "-",
+    ]
+
+
+def _verdicts(comparison: list[dict[str, Any]]) -> list[str]:
+    sentences = {
+        "worse": "In cross-validation, the forgetting law predicts better than {}.",
+        "better": "In cross-validation, the forgetting law predicts worse than {}.",
+        "undecided": "Cross-validation cannot tell the forgetting law from {}.",
+    }
+    return [
+        sentence.format(listed(laws))
+        for verdict, sentence in sentences.items()
+        if (laws := [f"`{row['law']}`" for row in comparison if row["verdict"] == verdict])
     ]
 
 
@@ -119,10 +134,7 @@ def law_report(
         findings=[
             ", with ".join([fit.law.formula, ", ".join(values) or "no coefficient identified"]) + ".",
             f"Its mean relative error is {_percent(found['mre'])}.",
-            *(
-                f"Cross-validated against the forgetting law, {row['law']} is {row['verdict']}."
-                for row in found.get("comparison", [])[1:]
-            ),
+            *_verdicts(found.get("comparison", [])),
         ],
         warnings=found["warnings"],
         extras=lambda: Extras({"Fit": law_tables(found)}, [law_plot(fit, "law")], {"predictions": rows}),

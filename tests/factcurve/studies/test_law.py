@@ -11,6 +11,7 @@ from scipy.stats import ttest_rel
 
 from factcurve.studies.forgetting.comparison import compare_laws
 from factcurve.studies.forgetting.fitting import fit_law, fit_object
+from factcurve.studies.forgetting.law_report import _verdicts
 from factcurve.studies.forgetting.laws import Forgetting, Points, Rival, best_fit
 from factcurve.studies.forgetting.reading import parse_number, read_runs
 from fictional_knowledge import InputError
@@ -75,6 +76,13 @@ def test_the_laws_are_compared_on_runs_left_out_and_the_rival_is_also_given_the_
     )
     assert rival["interval"] == pytest.approx(ttest_rel(*errors[::-1]).confidence_interval(), rel=1e-2)
     assert rival["verdict"] == from_base["verdict"] == "worse"
+    assert _verdicts([main, rival, from_base]) == [
+        "In cross-validation, the forgetting law predicts better than `rival` and `rival + L0`."
+    ]
+    assert _verdicts([main, rival | {"verdict": "undecided"}, from_base | {"verdict": "better"}]) == [
+        "In cross-validation, the forgetting law predicts worse than `rival + L0`.",
+        "Cross-validation cannot tell the forgetting law from `rival`.",
+    ]
 
     runs = grid("rival", SIZES[::3], TOKENS[::3], (0, 0.05, 1))
     runs.base_loss[:] = 2 + (runs.params < 1e8)
