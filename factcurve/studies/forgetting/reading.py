@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from analysis.report.wording import counted
 from factcurve.studies.forgetting.laws import LAWS, Points
 from factcurve_core.errors import InputError
 from factcurve_core.records import Record, fold
@@ -58,7 +59,9 @@ def read_runs(path: Path, law: str, named: Mapping[str, str | None], where: Sequ
     )
     rows = _choose_rows(table, where, decimal, warnings)
     if failed := [place for place, row in rows if _text(row.get(columns["loss"])).lower() in _MISSING]:
-        warnings.append(f"Left out {len(failed)} rows with no '{columns['loss']}'. The first is {failed[0]}.")
+        warnings.append(
+            f"Left out {counted(len(failed), 'row')} with no '{columns['loss']}'. The first is {failed[0]}."
+        )
         rows = [row for row in rows if _text(row.value.get(columns["loss"])).lower() not in _MISSING]
     if not 2 <= len(rows) <= MAX_RUNS:
         raise InputError(f"{path} has {len(rows):,} runs to fit, but needs between 2 and {MAX_RUNS:,}")
@@ -177,8 +180,8 @@ def _choose_rows(table: RecordTable, where: Sequence[str], decimal: str, warning
         plain = [row for row in rows if not _text(row.value.get(anchor)) or same(row.value[anchor], "0")]
         if 0 < len(plain) < len(rows):
             warnings.append(
-                f"Left out {len(rows) - len(plain)} runs of anchored AdamW, which the law does not describe. "
-                f"Fit them apart with --where {anchor}=VALUE."
+                f"Left out {counted(len(rows) - len(plain), 'run')} of anchored AdamW, "
+                f"which the law does not describe. Fit them apart with --where {anchor}=VALUE."
             )
             rows = plain
     return rows
@@ -189,7 +192,8 @@ def _cautions(table: RecordTable, rows: Rows, runs: Points, used: set[str]) -> l
     minimum = table.find("minimum")
     if minimum and (early := sum(row.get(minimum) in ("not reached", "at start") for _, row in rows)):
         cautions.append(
-            f"{early} runs did not find the bottom of their U-curve. Leave them out with --where minimum=found."
+            f"{counted(early, 'run')} did not find the bottom of the U-curve. "
+            "To fit the others alone, add --where minimum=found."
         )
     cells = list(zip(runs.params.tolist(), runs.tokens.tolist(), runs.p.tolist(), strict=True))
     for column in table.columns:

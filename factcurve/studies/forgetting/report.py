@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 from analysis.report.drawing import PALETTE, WIDTH, shorten
 from analysis.report.files import csv_text
 from analysis.report.types import Extras, Plot, Report, Row, Table
-from analysis.report.wording import amount
+from analysis.report.wording import amount, counted
 from factcurve.studies.forgetting.config import ForgettingConfig
 from factcurve.studies.forgetting.fitting import fit_law, fit_object
 from factcurve.studies.forgetting.grid import Run
@@ -22,6 +22,7 @@ from factcurve_core.files import write_text
 FORMAT_VERSION = 1
 RUNS = "runs.csv"
 _FEW_ROWS = 5
+_MEASURED_AT = {"minimum": "at the bottom of the U-curve", "end": "where the run stopped"}
 
 
 def write_runs(out: Path, runs: Sequence[Run]) -> None:
@@ -33,17 +34,19 @@ def summarise(runs: Sequence[Run]) -> Row:
     rows, warnings = [run.row for run in runs], []
     if count := sum(row["minimum"] == "not reached" for row in rows):
         warnings.append(
-            f"{count} runs reached `search.max_epochs` before their U-curve had clearly turned. Raise it."
+            f"{counted(count, 'run')} reached `search.max_epochs` before the U-curve had clearly turned. "
+            "Raise it, in a new folder."
         )
     if count := sum(row["minimum"] == "at start" for row in rows):
         warnings.append(
-            f"{count} runs never improved on the untrained model. Lower `train.lr`, or check more often."
+            f"{counted(count, 'run')} never improved on the checkpoint. "
+            "Lower `train.lr` or check more often, in a new folder."
         )
     if count := sum(
         row["p"] > 0 and row["step"] > 0 and row["pretraining_rows"] <= _FEW_ROWS for row in rows
     ):
         warnings.append(
-            f"{count} runs with p > 0 drew at most {_FEW_ROWS} pretraining rows before their minimum, "
+            f"{counted(count, 'run')} with p > 0 drew at most {_FEW_ROWS} pretraining rows before the minimum, "
             "too few to show what mixing does. Raise `grid.tokens`."
         )
     return {"format_version": FORMAT_VERSION, "runs": rows, "warnings": warnings}
@@ -57,7 +60,7 @@ def _prevented(row: Row) -> str:
     return "-" if row["prevented"] is None else f"{row['prevented']:.0%} ± {row['prevented_se']:.0%}"
 
 
-def runs_table(rows: Sequence[Row]) -> Table:
+def runs_table(rows: Sequence[Row], measure_at: str) -> Table:
     def cells(row: Row) -> list[str]:
         return [
             row["model"], f"{row['tokens']:,}", _method(row), f"{row['epochs']:.2f}", str(row["pretraining_rows"]),
@@ -66,7 +69,7 @@ def runs_table(rows: Sequence[Row]) -> Table:
         ]  # fmt: skip
 
     return Table(
-        "Each run at the bottom of its U-curve",
+        "Each run at the bottom of its U-curve" + ", and its forgetting at its end" * (measure_at == "end"),
         [
             "model",
             "tokens",
@@ -87,8 +90,9 @@ def runs_table(rows: Sequence[Row]) -> Table:
 def study_report(config: ForgettingConfig, runs: Sequence[Run]) -> Report:
     summary = summarise(runs)
     rows, warnings = summary["runs"], list(summary["warnings"])
-    sections = {"Runs": [runs_table(rows)]}
-    caption = "The domain's validation loss in each run. A dot marks the minimum, where the run is measured."
+    table = runs_table(rows, config.measure_at)
+    sections = {"Runs": [table]}
+    caption = "The domain's validation loss in each run. A dot marks the minimum."
     plots = [Plot("u-curves", caption, partial(_draw_curves, runs))]
     for law in ("forgetting", "finetuning") if sum(not row["anchor"] for row in rows) > 1 else ():
         fit = fit_law(law, read_runs(config.out / RUNS, law, {}, ["anchor=0"]).runs, seed=config.seed)
@@ -104,9 +108,9 @@ def study_report(config: ForgettingConfig, runs: Sequence[Run]) -> Report:
     return Report(
         "Forgetting in finetuning",
         str(config.out),
-        findings=_findings(rows, bool(config.rewarm_steps)),
+        findings=_findings(rows, bool(config.rewarm_steps), config.measure_at),
         data=summary,
-        tables=[runs_table(rows)],
+        tables=[table],
         extras=lambda: Extras(sections, plots, {"curves": curves}),
         warnings=warnings,
         settings=config.model_dump(mode="json"),
@@ -117,10 +121,13 @@ def _span(values: Sequence[float], spec: str) -> str:
     return " to ".join(dict.fromkeys(format(end, spec) for end in (min(values), max(values))))
 
 
-def _findings(rows: Sequence[Row], rewarmed: bool) -> list[str]:
+def _findings(rows: Sequence[Row], rewarmed: bool, measure_at: str) -> list[str]:
     rise = _span([row["forgetting"] for row in rows], ".3f")
     start = "after re-warming" if rewarmed else "at the checkpoint"
-    found = [f"The pretraining loss rises by {rise} nats per token from L0, its value {start}."]
+    found = [
+        f"Measured {_MEASURED_AT[measure_at]}, the pretraining loss rises by {rise} nats per token from L0, "
+        f"its value {start}."
+    ]
     if rewarmed:
         changes = {row["model"]: row["base_loss"] - row["checkpoint_loss"] for row in rows}
         listed = ", ".join(f"{change:+.3f} for {model}" for model, change in changes.items())

@@ -104,10 +104,12 @@ def test_a_run_against_a_plain_training_loop(study, tmp_path):
     assert (
         row["pretraining_rows"] == sum(source for step in range(best) for source, _ in mixture.rows(step)) > 2
     )
-    _, (late,) = run_grid(
+    config, (late,) = run_grid(
         study, tmp_path / "late", *ONE_RUN, "pretraining={path: pool.npy}", "pool_tokens=24", "measure_at=end"
     )
     assert late.row["loss"] == pytest.approx(losses[-1][1], abs=2e-3) != row["loss"]
+    said = report.study_report(config, [late])
+    assert "where the run stopped" in said.findings[0] and "forgetting at its end" in said.tables[0].title
 
 
 def test_a_killed_run_resumes_and_the_grid_can_grow(study, tmp_path, monkeypatch):
@@ -152,8 +154,10 @@ def test_the_findings_say_which_base_loss_and_which_runs_they_rest_on():
         (1000, 0, 1, 0.9, 0.1),
         (4000, 0.01, 0, 0.5, 0.6),
     ]
-    assert report._findings([same | dict(zip(keys, cell, strict=True)) for cell in cells], rewarmed=True) == [
-        "The pretraining loss rises by 0.500 to 1.000 nats per token from L0, its value after re-warming.",
+    rows = [same | dict(zip(keys, cell, strict=True)) for cell in cells]
+    assert report._findings(rows, rewarmed=True, measure_at="minimum") == [
+        "Measured at the bottom of the U-curve, the pretraining loss rises by 0.500 to 1.000 nats per token "
+        "from L0, its value after re-warming.",
         "Re-warming alone changes it by +0.250 for m.",
         "With 1,000 to 4,000 tokens, p = 1% prevents 20% to 60% of the forgetting at p = 0.",
         "With 1,000 tokens, anchor 1 prevents 10% of the forgetting at p = 0.",
