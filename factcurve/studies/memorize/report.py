@@ -60,11 +60,12 @@ def _methods_table(methods: list[Row]) -> Table:
     if any(m["held_out"] for m in methods):
         columns["held out"] = lambda m: _percent(m["held_out"])
     return Table(
-        f"Exact match in percent, with 95% intervals over the {first['stages'][0]['examples']} facts of stage 1",
+        "Exact match in percent, with 95% intervals over examples",
         list(columns),
         [[cell(m) for cell in columns.values()] for m in methods],
-        "Retention and log p, the mean log probability of an answer's token, are of stage 1's facts after the last "
-        "stage. `new stage` is on the last stage's own training examples"
+        "Retention and log p, the mean log probability of an answer's token, are of stage 1's "
+        f"{first['stages'][0]['examples']} facts after the last stage. "
+        "`new stage` is on the last stage's own training examples"
         + ", and `held out` on others from their source" * ("held out" in columns)
         + ". The intervals do not cover another seed.",
     )
@@ -166,12 +167,12 @@ def study_report(config: MemorizeConfig, outcome: Outcome, summary: Row) -> Repo
 def _findings(methods: list[Row]) -> list[str]:
     first, *others = methods
     found = [f"'{first['method']}' retains {_percent(first['retention'])} percent of stage 1's facts."]
-    groups: dict[str, list[str]] = {"Retain more": [], "Retain less": [], "Cannot be told from it": []}
+    groups: dict[str, list[str]] = {"retain more": [], "retain less": [], "cannot be told from it": []}
     for method in others:
         change = method["difference"]
         group = list(groups)[0 if change["low"] > 0 else 1 if change["high"] < 0 else 2]
-        groups[group].append(f"{method['method']} ({100 * change['value']:+.0f})")
-    found += [f"{words}, in points: {', '.join(names)}." for words, names in groups.items() if names]
+        groups[group].append(f"{method['method']} ({100 * change['value']:+.0f} points)")
+    found += [f"These {words}: {', '.join(names)}." for words, names in groups.items() if names]
     if unequal := [f"{m['method']} ({_steps(m)})" for m in others if _steps(m) != _steps(first)]:
         found.append(
             f"'{first['method']}' takes {_steps(first)} steps. These take another number, which alone can change "

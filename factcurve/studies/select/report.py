@@ -121,8 +121,8 @@ def study_report(config: SelectConfig, outcome: Outcome, summary: Row) -> Report
         "sweep": summary["sweep"],
     }
     findings = [
-        f"Each selection takes {summary['budget']:,} of {summary['corpus']['tokens']:,} tokens, "
-        f"from {summary['corpus']['documents']:,} documents."
+        f"Each selection has a budget of {summary['budget']:,} tokens. The corpus has "
+        f"{summary['corpus']['tokens']:,}, in {summary['corpus']['documents']:,} documents."
     ]
     if arms := summary["evaluation"]:
         plots.insert(
@@ -132,7 +132,7 @@ def study_report(config: SelectConfig, outcome: Outcome, summary: Row) -> Report
         best = min((arm for arm in arms if arm["arm"] in outcome.chosen), key=lambda arm: arm["task_loss"])
         others = ", ".join(f"{a['arm']} {a['task_loss']:.3f}" for a in arms if a["arm"] not in outcome.chosen)
         findings.append(
-            f"The best selection for the task is {best['arm']}, at a loss of {best['task_loss']:.3f}."
+            f"Of the selections, {best['arm']} has the lowest task loss, {best['task_loss']:.3f}."
         )
         findings.append(f"For comparison: {others}.")
     if points := summary["sweep"]:

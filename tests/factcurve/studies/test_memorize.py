@@ -94,6 +94,7 @@ def test_the_whole_study(cli, study, tmp_path):
     measures = read_csv(out / "report/measures.csv")
     assert [(m["after_stage"], m["examples"]) for m in measures if m["on"] == "held out"] == [("2", "4")] * 3
     assert "&lt;b&gt;remix" in (page := (out / "report/report.html").read_text()) and "<b>remix" not in page
+    assert "95% intervals over examples" in page and "6 facts after the last stage" in page
     assert "which alone can change retention: &lt;b&gt;remix (30+40)." in page
 
     changed = cli("study", "memorize", study, "--set", "train.lr=0.02")
