@@ -35,7 +35,10 @@ def _tally(contrasts: Sequence[Contrast], metric: str, more: str, less: str) -> 
     gaps = [
         item.difference for item in contrasts if item.metric == metric and not math.isnan(item.difference.low)
     ]
-    counts = {more: sum(gap.low > 0 for gap in gaps), less: sum(gap.high < 0 for gap in gaps)}
+    counts = {
+        more: sum(bool(gap.positive) for gap in gaps),
+        less: sum(bool(_negated(gap).positive) for gap in gaps),
+    }
     clear = [f"{words} in {n} of {counted(len(gaps), 'group')}" for words, n in counts.items() if n]
     return " and ".join(clear) or None
 
@@ -47,6 +50,7 @@ def _against_first(found: Comparison) -> Iterator[str]:
         own = [item for item in found.contrasts if item.first == label]
         parts = [
             _tally(own, "final_gain", "ends higher", "ends lower"),
+            _tally(own, "peak_gain", "peaks higher", "peaks lower"),
             _tally(own, f"{side}effectivity", "gains more per encounter", "gains less per encounter"),
             _tally(own, f"{side}decay_constant", "forgets faster", "forgets more slowly"),
         ]
@@ -64,14 +68,15 @@ def _within_pools(found: Comparison, scale: Scale) -> Iterator[str]:
             else f"'{item.second}' ends above '{item.first}' by {scale.said(_negated(item.difference))}"
             for item in found.inner_contrasts.get(setup.label, ())
             if (item.metric, item.within) == ("final_gain", kind)
-            and (item.difference.positive or item.difference.high < 0)
+            and (item.difference.positive or _negated(item.difference).positive)
         ]
         arms = f" On its {kind} probes, {listed(clear)}." if clear else ""
         yield f"'{setup.label}' pools {len(setup.sources)} runs.{arms}"
 
 
 def comparison_findings(found: Comparison, scale: Scale) -> list[str]:
-    sentences = list(leader_sentences(found.rankings, scale, "run"))
+    # A lead in log probability may be one of familiarity, and a comparison does not consult the foils.
+    sentences = list(leader_sentences(found.rankings, scale, "run", knows=found.measure != "logprob"))
     if found.differences:
         sentences.append(f"The runs differ in {listed(list(found.differences), 6)}.")
     sentences += [*_against_first(found), *_within_pools(found, scale)]

@@ -188,7 +188,7 @@ def test_the_winner_of_three_runs_is_named_wherever_it_stands():
     results = [run("middling", 1), run("low", 0.5), run("highest", 2)]
     report = comparison_report(compare(results), results)
     assert (
-        report.findings[0].startswith("The run 'highest' knows most") and "'middling'" in report.findings[0]
+        report.findings[0].startswith("The run 'highest' ends highest") and "'middling'" in report.findings[0]
     )
     assert only(report.findings, "differ in train.lr") and only(report.findings, "only one seed")
     assert "ends lower" in only(report.findings, "'low'") and only(report.findings, "'highest' ends higher")
@@ -201,6 +201,28 @@ def test_the_winner_of_three_runs_is_named_wherever_it_stands():
     assert rows["low"]["setting:train.lr"] == "0.0005"
     for label, share in (("highest", 1), ("low", -0.5)):
         assert rows[label]["final_gain_difference"] == pytest.approx(share * QUICK.curve(40) / 1.5, abs=0.03)
+
+
+def test_the_run_with_most_familiarity_is_not_said_to_know_most():
+    loud, wise = (quiz_log(Planted(facts=16, gain=g, decay=0), noise=0.1, balanced=True) for g in (0, 1))
+    loud.logprob[1:, : 16 * 3] += 3
+    for measure, verdict in (("logprob", "'loud' ends highest"), ("specific", "'wise' knows most")):
+        results = [analysed(log, measure=measure) for log in (loud, wise)]
+        assert verdict in comparison_report(compare(results, ["loud", "wise"]), results).findings[0]
+
+
+def test_runs_differ_by_their_peak_gain_and_not_by_rounding():
+    results = [analysed(planted_log(QUICK, last=30))] * 2
+    found = compare(results, ["a", "b"])
+
+    def said(gap):
+        gaps = [
+            replace(c, difference=Estimate(gap, gap, gap)) for c in found.contrasts if c.metric == "peak_gain"
+        ]
+        return only(comparison_report(replace(found, contrasts=tuple(gaps)), results).findings, "Against")
+
+    assert "peaks lower in 1 of 1 group" in said(-0.5)
+    assert "clearly differs in no group" in said(1e-16) and "clearly differs in no group" in said(-1e-16)
 
 
 def test_threshold_quotes_the_measured_answer_before_the_predicted_one():
