@@ -89,8 +89,7 @@ def measurements(result: Analysis) -> "Figure":
 
 def comparison(found: Comparison, corrected: bool = True) -> "Figure":
     """Runs side by side."""
-    nats = "nats per token" if found.per_token else "nats"
-    scale = Scale(found.measure, "percentage points" if found.measure == "accuracy" else nats)
+    scale = Scale.named(found.measure, found.per_token)
     return _drawn(
         comparison_chart(found, scale, corrected), "runs with injected facts, and controls if corrected"
     )

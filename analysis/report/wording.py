@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from analysis.stats.prepared import PROPORTIONS, is_per_token
 from analysis.stats.results import Analysis, Estimate
 
 NONE = "-"
@@ -87,11 +88,13 @@ class Scale(NamedTuple):
 
     @classmethod
     def of(cls, result: Analysis, measure: str | None = None) -> "Scale":
-        measure, log = measure or result.settings.measure, result.log
-        if measure in ("accuracy", "greedy"):
-            return cls(measure, "percentage points")
-        summed = measure == "margin" or (log and (log.reduce == "sum" or log.span == "first"))
-        return cls(measure, "nats" if summed else "nats per token")
+        measure = measure or result.settings.measure
+        return cls.named(measure, is_per_token(measure, result.log))
+
+    @classmethod
+    def named(cls, measure: str, per_token: bool) -> "Scale":
+        nats = "nats per token" if per_token else "nats"
+        return cls(measure, "percentage points" if measure in PROPORTIONS else nats)
 
     @property
     def name(self) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 from analysis.stats.bootstrap import average, difference
 from analysis.stats.decay import x_intercept
 from analysis.stats.pooling import pool_estimates, seed_stream
-from analysis.stats.prepared import PreparedLog
+from analysis.stats.prepared import PreparedLog, is_per_token
 from analysis.stats.ranking import contests, rank
 from analysis.stats.results import Analysis, Contrast, Estimate, Group, Ranking
 from analysis.stats.summary import final_gains, outcomes
@@ -98,8 +98,7 @@ def compare(results: Sequence[Analysis], labels: Sequence[str | None] = (), pool
         inner_contrasts=inner,
         warnings=(*warnings, *_design_warnings(labelled), *_run_warnings(labelled)),
         measure=results[0].settings.measure,
-        per_token=measures <= {"logprob", "specific"}
-        and all(r.log.reduce == "mean" for r in results if r.log),
+        per_token=all(is_per_token(result.settings.measure, result.log) for result in results),
         rankings=_rankings(labelled),
         differences=_differences(labelled),
     )
@@ -184,9 +183,19 @@ def _check_pool(label: str, runs: Sequence[Analysis]) -> list[str]:
 
 
 def _mismatches(results: Sequence[Analysis]) -> list[str]:
-    warnings = []
-    if len(windows := {str(result.settings.window) for result in results}) > 1:
-        warnings.append(f"The runs' windows differ ({', '.join(sorted(windows))}). Give one with --window.")
+    logs = [result.log for result in results if result.log]
+    chosen: dict[tuple[str, str], set[object]] = {
+        ("windows", "--window"): {result.settings.window for result in results},
+        ("outlier filters", "--iqr-factor"): {result.settings.fence for result in results},
+        ("first values of t", "--fit-from"): {result.settings.fit_from for result in results},
+        ("spans", "--span"): {log.span for log in logs},
+        ("reductions", "--reduce"): {log.reduce for log in logs},
+    }
+    warnings = [
+        f"The runs' {name} differ ({', '.join(sorted(map(str, values)))}). Give one with {option}."
+        for (name, option), values in chosen.items()
+        if len(values) > 1
+    ]
     ends = {
         max(g.raw.retention.last_t if g.raw.retention else 0 for g in r.groups) for r in results if r.groups
     }
@@ -246,7 +255,10 @@ def _pool_contrasts(runs: Sequence[Analysis]) -> tuple[Contrast, ...]:
 
 
 def _pool_group(label: str, same: Sequence[Group], runs: Sequence[Analysis]) -> PooledGroup:
-    metrics = {m: pool_estimates([group.get(m) for group in same], seed_stream(runs)) for m in AVERAGED}
+    lacking = [Estimate()] * (
+        len(runs) - len(same)
+    )  # the seeds that have the group would not be a fair sample
+    metrics = {m: pool_estimates([*(g.get(m) for g in same), *lacking], seed_stream(runs)) for m in AVERAGED}
     distinguishable = metrics["corrected_effectivity"].positive
     for side in SIDES:
         crossing = x_intercept(metrics[f"{side}intercept"], metrics[f"{side}decay_constant"])

@@ -47,6 +47,11 @@ def measures_of(log: ProbeLog) -> tuple[str, ...]:
     )
 
 
+def is_per_token(measure: str, log: ProbeLog | None) -> bool:
+    """Whether the measure is a mean over tokens, in nats per token."""
+    return measure in ("logprob", "specific") and not (log and (log.reduce == "sum" or log.span == "first"))
+
+
 def scores(log: ProbeLog, measure: str) -> np.ndarray:
     """Return (rows, probes) in one of the log's measures, or for "greedy"."""
     if measure == GREEDY and log.greedy is not None:

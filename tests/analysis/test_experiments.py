@@ -159,6 +159,24 @@ def test_runs_without_controls_are_ranked_by_their_plain_change():
     assert any(warning.startswith("b: The log has fewer than 2 control") for warning in found.warnings)
 
 
+def test_a_group_that_one_seed_lacks_has_no_pooled_value():
+    runs = [
+        analyze(planted_log(Planted(), last=12, noise=0.01, kinds=kinds, seed=seed), QUICK)
+        for seed, kinds in enumerate(["ab", "ab", "a"])
+    ]
+    shared, partial = compare(runs, ["all"] * 3).groups
+    assert shared.metrics["final_gain"].known and partial.runs == 2
+    assert not any(item.known for item in partial.metrics.values())
+
+
+def test_runs_that_were_read_differently_get_a_warning():
+    log = planted_log(Planted(), last=12)
+    first = analyze(replace(log, span="first"), replace(QUICK, preset="reference-code"))
+    warnings = " ".join(compare([first, analyze(replace(log, reduce="sum"), QUICK)], ["a", "b"]).warnings)
+    assert all(f"differ ({pair})" in warnings for pair in ("1.5, 2.0", "first, target", "mean, sum"))
+    assert not compare([first]).per_token and compare([analyze(log, QUICK)]).per_token
+
+
 def test_a_run_in_accuracy_is_not_warned_about_windows():
     log = quiz_log(Planted(steps=(0, 2, 4)), last=12)
     planned = [
