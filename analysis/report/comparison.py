@@ -12,15 +12,7 @@ from analysis.report.tables import SIDES, contrast_table, filled, marked, names,
 from analysis.report.types import Chart, Row, Table
 from analysis.report.wording import NONE, Scale, amount, counted, interval, listed
 from analysis.stats.comparison import Comparison
-from analysis.stats.results import Contrast, Estimate
-
-CONTRASTED = (
-    "final_gain",
-    "corrected_effectivity",
-    "corrected_decay_constant",
-    "effectivity",
-    "decay_constant",
-)
+from analysis.stats.results import CONTRASTED, Contrast, Estimate
 
 
 def _spelled(value: Any) -> str:

@@ -13,19 +13,18 @@ from analysis.stats.decay import x_intercept
 from analysis.stats.pooling import pool_estimates, seed_stream
 from analysis.stats.prepared import PreparedLog, is_per_token
 from analysis.stats.ranking import contests, rank
-from analysis.stats.results import Analysis, Contrast, Estimate, Group, Ranking
+from analysis.stats.results import CONTRASTED, Analysis, Contrast, Estimate, Group, Ranking
 from analysis.stats.summary import final_gains, outcomes
 from factcurve_core.errors import InputError
 
 SIDES = ("", "corrected_")
-GAINS = ("final_gain", "peak_gain")
 AVERAGED = (
     "control_effectivity",
     *(s + m for s in SIDES for m in ("effectivity", "decay_constant", "intercept")),
-    *GAINS,
+    "final_gain",
+    "peak_gain",
     "lost",
 )
-CONTRASTED = (*(side + name for side in SIDES for name in ("effectivity", "decay_constant")), *GAINS)
 DESCRIBED = ("model", "revision", "parameters", "first_step", "batch_size", "seq_len")
 
 

@@ -13,7 +13,7 @@ from analysis.stats.corrected import Corrector
 from analysis.stats.decay import MIN_POINTS, CurveDraws, fit_retention
 from analysis.stats.design import final_gain_notes, gather_notes
 from analysis.stats.prepared import PreparedLog, resolve
-from analysis.stats.results import Analysis, Contrast, Estimate, Group, Metrics, Split
+from analysis.stats.results import CONTRASTED, Analysis, Contrast, Estimate, Group, Metrics, Split
 from analysis.stats.settings import Settings
 from analysis.stats.splits import Strata, stratify
 from analysis.stats.timing import Timing
@@ -22,14 +22,6 @@ from factcurve_core.progress import track
 from fictional_knowledge.schema import kinds_in_order
 from probes.log.types import ProbeLog
 
-CONTRASTED = (
-    "effectivity",
-    "corrected_effectivity",
-    "decay_constant",
-    "corrected_decay_constant",
-    "final_gain",
-    "peak_gain",
-)
 REGIMES = ("duplicate", "paraphrase", "once")
 DEFAULTS = Settings()
 UNCORRECTED = "No corrected values: they need 2 injected facts and 2 control facts with such probes."

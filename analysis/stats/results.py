@@ -11,6 +11,15 @@ from analysis.stats.settings import Settings
 from probes.log.types import ProbeLog
 
 ROUNDING = 1e-9  # an interval must clear this, not 0, which rounding alone could pass
+# The metrics that are subtracted between groups, strata and runs, by their names in `Group.get`.
+CONTRASTED = (
+    "effectivity",
+    "corrected_effectivity",
+    "decay_constant",
+    "corrected_decay_constant",
+    "final_gain",
+    "peak_gain",
+)
 
 
 @dataclass(frozen=True)

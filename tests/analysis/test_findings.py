@@ -199,6 +199,7 @@ def test_the_winner_of_three_runs_is_named_wherever_it_stands():
     ]
     rows = {row["label"]: row for row in report.extras().csv["comparison"] if row["kind"] == "a"}
     assert rows["low"]["setting:train.lr"] == "0.0005"
+    assert rows["low"]["peak_gain_difference"] == pytest.approx(-0.5, abs=0.03)
     for label, share in (("highest", 1), ("low", -0.5)):
         assert rows[label]["final_gain_difference"] == pytest.approx(share * QUICK.curve(40) / 1.5, abs=0.03)
 
