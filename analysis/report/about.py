@@ -1,6 +1,7 @@
 """What was run, as far as the log says."""
 
 import itertools
+import math
 from collections import Counter, defaultdict
 
 from analysis.report.wording import amount, counted
@@ -11,29 +12,34 @@ MOST_ARMS = 8  # that the page's opening lists
 
 
 def schedule_lines(log: ProbeLog) -> list[str]:
-    steps = defaultdict(list)
+    steps: dict[int, Counter[int]] = defaultdict(Counter)  # by fact, then step: the copies
     for injection in log.injections:
-        steps[injection.fact].append(injection.step)
+        steps[injection.fact][injection.step] += 1
     return [f"{arm.name}: {counted(len(arm.facts), 'fact')}, {_timing(arm, steps)}" for arm in log.arms]
 
 
-def _timing(arm: Arm, steps: dict[int, list[int]]) -> str:
-    if not (shown := [sorted(steps[fact]) for fact in arm.facts if fact in steps]):
+def _most(counts: set[int]) -> str:
+    return f"{'up to ' * (len(counts) > 1)}{max(counts)}"
+
+
+def _timing(arm: Arm, steps: dict[int, Counter[int]]) -> str:
+    if not (shown := [steps[fact] for fact in arm.facts if fact in steps]):
         return "only watched" if arm.regime == "watch" else "never injected"
-    copies = Counter(map(len, shown))
-    count = "once" if max(copies) == 1 else f"{'up to ' * (len(copies) > 1)}{max(copies)} times"
-    distinct = [sorted(set(own)) for own in shown]
-    gaps = {later - earlier for own in distinct for earlier, later in itertools.pairwise(own)}
+    times, copies = set(map(len, shown)), {n for own in shown for n in own.values()}
+    count = "once" if max(times) == 1 else f"{_most(times)} times"
+    at_once = f", with {_most(copies)} copies in a batch" * (max(copies) > 1)
+    gaps = {later - earlier for own in shown for earlier, later in itertools.pairwise(sorted(own))}
     every = f", every {counted(gaps.pop(), 'step')}" if len(gaps) == 1 else ""
-    first, last = min(own[0] for own in shown), max(own[-1] for own in shown)
+    first, last = min(map(min, shown)), max(map(max, shown))
     when = f"at step {first:,}" if first == last else f"between steps {first:,} and {last:,}"
     which = "each" if len(shown) == len(arm.facts) else f"{len(shown)} of them"
-    return f"{which} shown {count}{' in paraphrases' * (arm.regime == 'paraphrase')}{every}, {when}"
+    return f"{which} shown {count}{' in paraphrases' * (arm.regime == 'paraphrase')}{every}, {when}{at_once}"
 
 
 def _rate(log: ProbeLog) -> str | None:
-    if len(rates := log.train.get("lr", ())):
-        return " to ".join(dict.fromkeys(f"{rate:.3g}" for rate in (min(rates), max(rates))))
+    if rates := [rate for rate in log.train.get("lr", ()) if not math.isnan(rate)]:  # a trainer may give none
+        low, high = f"{min(rates):.3g}", f"{max(rates):.3g}"
+        return low if low == high else f"between {low} and {high}"
     rate = ((log.meta.get("config") or {}).get("train") or {}).get("lr")
     return None if rate is None else f"{rate:.3g}"
 

@@ -135,6 +135,17 @@ def test_weight_decay_beside_retainability(result):
     assert "No weight decay is drawn" in run_report(result, weight_decay=True).warnings[-1]
 
 
+def test_the_opening_tells_encounters_from_copies_and_gives_only_known_rates(result):
+    def about(**changes):
+        return run_report(replace(result, log=replace(result.log, **changes))).about
+
+    line = "each shown 2 times, every 20 steps, between steps 0 and 20"
+    assert f"{line}\n" in about()["schedule"]
+    assert f"{line}, with 8 copies in a batch\n" in about(injections=result.log.injections * 8)["schedule"]
+    assert about(train={"lr": np.array([np.nan, 0.2, 0.1])})["learning rate"] == "between 0.1 and 0.2"
+    assert "learning rate" not in about(train={"lr": np.full(3, np.nan)})
+
+
 def test_long_and_foreign_names_stay_distinct_in_a_figure(monkeypatch):
     names = ["repeated " * 8 + "early", "repeated " * 8 + "late", "重复", "改写", "повтор"]
     result = analyze(planted_log(*map(Planted, names), last=12), Settings(window=5, resamples=200))
