@@ -109,18 +109,21 @@ def _knowledge(view: Overview, leader: str, kind: str | None, gained: bool) -> I
     shares = {
         share.arm: share for share in view.summary.shares if share.kind == kind and share.specific.known
     }
+    where = f" on {kind} probes" if kind else ""
     if (own := shares.get(leader)) and not gained:
-        yield f"In the highest arm, the gain that is specific to its facts is {scale.said(own.specific)}."
+        yield f"In the highest arm, the gain{where} that is specific to its facts is {scale.said(own.specific)}."
     elif own:
-        part = f"{scale.said(own.specific)}" + (f", or {percent(own.share)}" if own.share.known else "")
+        part = f"{scale.said(own.specific)}" + (
+            f", or {percent(own.share)} of the whole" if own.share.known else ""
+        )
         verdict = "Knowledge shows in" if own.specific.positive else "No knowledge clearly shows in"
         yield (
-            f"{verdict} the log probability of '{leader}': the gain that is specific to its facts is {part}. The "
-            f"rest, {interval(own.familiarity)}, is familiarity, which also follows other facts' inputs."
+            f"{verdict} the log probability of '{leader}'{where}: the gain that is specific to its facts is "
+            f"{part}. The rest, {interval(own.familiarity)}, is familiarity, which also follows other facts' inputs."
         )
         best = max(shares.values(), key=lambda share: share.specific.value)
         if best.arm != leader and best.specific.positive:
-            yield f"The highest specific gain is that of '{best.arm}', at {scale.said(best.specific)}."
+            yield f"The highest specific gain{where} is that of '{best.arm}', at {scale.said(best.specific)}."
     scored = (o for o in view.outcomes("accuracy") if o.arm == leader and kind in (None, o.kind))
     if answers := next((outcome for outcome in scored if outcome.end.known), None):
         controls = [o for o in view.outcomes("accuracy", "control") if o.kind == answers.kind]

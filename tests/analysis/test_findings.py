@@ -104,6 +104,11 @@ def test_knowledge_is_told_from_familiarity():
     assert sentences[1].startswith("No knowledge clearly shows") and "knows" not in sentences[0]
 
 
+def test_a_specific_gain_on_one_kind_names_that_kind():
+    arms = [Planted(f"x{n}", 8, tuple(range(0, 2 * n, 2)), decay=0, regime="duplicate") for n in (2, 4)]
+    assert "'x4' on memorization probes:" in only(findings(quiz_log(*arms, noise=0.1)), "Knowledge shows")
+
+
 def test_the_arm_with_most_familiarity_is_not_said_to_know_most():
     log = quiz_log(
         Planted("loud", 16, gain=0), Planted("wise", 16, gain=1, decay=0), noise=0.1, balanced=True
