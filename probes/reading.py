@@ -12,7 +12,7 @@ from factcurve_core.text import open_bytes
 from fictional_knowledge.schema import Fact, list_probes
 from probes.log.hdf5 import read_hdf5
 from probes.log.types import ProbeLog, Reduce, Span
-from probes.released.losses import ALL_SPANS, Losses, Schedule
+from probes.released.losses import ALL_SPANS, ASSUMED_BATCH, Losses, Schedule
 from probes.released.pickles import load_plain, read_pickles, step_files
 from probes.released.steps_json import read_steps_json, text_chunks
 
@@ -96,7 +96,10 @@ def read_log(
         if schedule or facts:
             raise InputError(f"{path} holds its own injections and facts. Leave out --schedule and --facts.")
         log = read_hdf5(path, span, reduce, tokens)
-        return replace(log, meta=log.meta | {"tokens_per_step": tokens_per_step}) if tokens_per_step else log
+        if not tokens_per_step:
+            return log
+        warnings = tuple(warning for warning in log.warnings if warning != ASSUMED_BATCH)  # a converted log's
+        return replace(log, meta=log.meta | {"tokens_per_step": tokens_per_step}, warnings=warnings)
     if reduce == "sum" and span != "first":
         raise InputError(f"{path} holds means without token counts, so it has no sums. Use the mean.")
     return _with_text(_read_released(found, path, [span]).to_log(span, schedule, tokens_per_step), facts)

@@ -1,6 +1,6 @@
 """What the commands that read logs share: their options, and opening a log."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -109,6 +109,7 @@ class Reader:
         from analysis import Settings, analyze
         from analysis.stats.metrics import analyze_curves
         from probes.reading import detect_format, read_log
+        from probes.released.losses import ASSUMED_BATCH, PAPER_TOKENS_PER_STEP
         from probes.released.mean_curves import read_mean_curves
 
         chosen = {field.name: getattr(self, field.name) for field in fields(Settings)}
@@ -129,4 +130,6 @@ class Reader:
                 f"{path} holds finished mean curves, so only --fit-from, --fit-to and --tokens-per-step can "
                 "apply. Use the per-step log for the other options."
             )
-        return analyze_curves(read_mean_curves(path), str(path), settings)
+        settings = replace(settings, tokens_per_step=self.tokens_per_step or PAPER_TOKENS_PER_STEP)
+        found = analyze_curves(read_mean_curves(path), str(path), settings)
+        return found if self.tokens_per_step else replace(found, warnings=(*found.warnings, ASSUMED_BATCH))

@@ -18,6 +18,7 @@ SPAN_SUFFIXES = {"target": "target", "first": "first", "sentence": "full"}
 ALL_SPANS = (*SPAN_SUFFIXES, "passage")
 PAPER_FACTS = 130
 PAPER_TOKENS_PER_STEP = 2048 * 2048
+ASSUMED_BATCH = "Tokens assume the paper's batch of 2048 × 2048. Give another with --tokens-per-step."
 
 
 def paper_schedule(n_facts: int) -> tuple[list[Arm], list[Injection]]:
@@ -100,9 +101,7 @@ class Losses:
                 f"{len(injections) - len(happened)} of the schedule's {len(injections)} injections."
             )
         if tokens_per_step is None:
-            warnings.append(
-                "Tokens assume the paper's batch of 2048 × 2048. Give another with --tokens-per-step."
-            )
+            warnings.append(ASSUMED_BATCH)
         meta = {"first_step": int(self.steps[0]), "tokens_per_step": tokens_per_step or PAPER_TOKENS_PER_STEP}
         return ProbeLog(
             str(self.path),

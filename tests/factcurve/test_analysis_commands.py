@@ -1,5 +1,6 @@
 import hashlib
 import json
+import math
 import re
 import subprocess
 import sys
@@ -128,7 +129,18 @@ def test_a_schedule_describes_a_released_log_and_stays_with_its_conversion(cli, 
     direct = cli("analyze", tmp_path / "log.json", *schedule, "--json", *QUICK).json["groups"]
     assert direct[0]["corrected"]["decay_constant"] == pytest.approx(0.25, abs=1e-4)
     assert cli("convert", tmp_path / "log.json", *schedule).code == 0
-    assert cli("analyze", tmp_path / "log.h5", "--json", *QUICK).json["groups"] == direct
+    converted = cli("analyze", tmp_path / "log.h5", "--json", *QUICK)
+    assert converted.json["groups"] == direct and "Tokens assume" in converted.err
+    assert "Tokens assume" not in cli("analyze", tmp_path / "log.h5", "--tokens-per-step", 64, *QUICK).err
+
+
+@pytest.mark.parametrize(("options", "tokens"), [([], 2048**2), (["--tokens-per-step", 100], 100)])
+def test_mean_curves_assume_the_papers_batch_as_other_released_logs_do(cli, tmp_path, options, tokens):
+    curve = [100, *(100 - 25 * math.log10(t) for t in range(1, 50))]
+    (tmp_path / "curves.json").write_text(json.dumps({"once": {"mem": curve}}))
+    found = cli("analyze", tmp_path / "curves.json", "--json", *options)
+    assert found.json["groups"][0]["x_intercept_log10_tokens"] == pytest.approx(4 + math.log10(tokens))
+    assert ("Tokens assume" in found.err) == (not options)
 
 
 def overlap_file():
