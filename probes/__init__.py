@@ -1,4 +1,4 @@
-"""Scoring target spans, and writing and reading the probe log. Only scoring imports torch."""
+"""Scoring target spans, and writing and reading the probe log. Reading a log does not import torch."""
 
 from typing import TYPE_CHECKING
 

@@ -1,6 +1,5 @@
 """Mean curves by step, and values by fact, for every arm and in every measure that a log has."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -47,12 +46,12 @@ def _change(probes: Probes) -> Band:
     return mean_band(probes, probes.series - probes.series[:, :1])
 
 
-def mean_curves(result: Analysis, measures: Sequence[str] | None = None) -> tuple[Curve, ...]:
-    """One curve for each measure, arm and kind. A measure that the log lacks has none."""
+def mean_curves(result: Analysis) -> tuple[Curve, ...]:
+    """One curve for each measure of the log, arm and kind."""
     if result.log is None:
         return ()
     prepared, curves = PreparedLog(result.log, result.settings), []
-    for measure in (name for name in all_measures(prepared) if measures is None or name in measures):
+    for measure in all_measures(prepared):
         drifts: dict[str, Band] = {}
         for timing, kind, probes, controls in prepared.cells(measure):
             change, gain = _change(probes), None

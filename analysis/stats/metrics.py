@@ -17,7 +17,6 @@ from analysis.stats.results import CONTRASTED, Analysis, Contrast, Estimate, Gro
 from analysis.stats.settings import Settings
 from analysis.stats.splits import Strata, stratify
 from analysis.stats.timing import Timing
-from factcurve_core.errors import InputError
 from factcurve_core.progress import track
 from fictional_knowledge.schema import kinds_in_order
 from probes.log.types import ProbeLog
@@ -220,11 +219,7 @@ def _split(prepared: PreparedLog, strata: Strata) -> Split:
 def analyze_curves(
     curves: Mapping[tuple[str, str], np.ndarray], source: str, settings: Settings = DEFAULTS
 ) -> Analysis:
-    """Fit mean retainability curves, given by (regime, kind) from t = 0. They allow no intervals."""
-    if settings.measure != "logprob":
-        raise InputError(
-            f"{source} holds only mean curves of log probability, so it has no '{settings.measure}'"
-        )
+    """Fit mean retainability curves of log probability, by (regime, kind) from t = 0. They have no intervals."""
     groups = []
     for (regime, kind), values in curves.items():
         t = np.arange(len(values))[settings.fit_from : settings.fit_to + 1 if settings.fit_to else None]

@@ -23,12 +23,19 @@ class Strata:
     masks: dict[str, np.ndarray]  # over the log's probes; the lower stratum comes first
 
 
-def stratify(log: ProbeLog, by: str | Path) -> list[Strata]:
+def overlap_file(by: str | Path) -> Path | None:
+    """Return the file that `by` names, or None for "initial"."""
     if isinstance(by, str) and by.strip().lower() == "initial":
-        return [_by_initial(log)]
+        return None
     if not Path(by).is_file():
         raise InputError(f"--by {by}: give 'initial', or the file that `factcurve facts overlap --out` wrote")
-    overlap, counts = _read_overlap(Path(by), log)
+    return Path(by)
+
+
+def stratify(log: ProbeLog, by: str | Path) -> list[Strata]:
+    if (path := overlap_file(by)) is None:
+        return [_by_initial(log)]
+    overlap, counts = _read_overlap(path, log)
     owners = np.array([probe.fact for probe in log.probes])
     per_fact = overlap[np.unique(owners, return_index=True)[1]]
     cut = _median_cut(per_fact)

@@ -19,7 +19,6 @@ class Widths:
     arm: str
     regime: str
     kind: str
-    pilot_facts: int
     final_gain: float
     effectivity: float  # corrected
     difference: float  # in final gain, between two such arms
@@ -44,9 +43,7 @@ def expected_widths(pilot: Analysis, facts: int, controls: int) -> tuple[Widths,
             peak = np.minimum(timing.at + group.peak_step, timing.end)
             each = read_changes(probes, others, timing, prepared.clock, timing.baseline, peak)
             effectivity = math.hypot(_width(probes, each.net, facts), _width(others, each.control, controls))
-        found.append(
-            Widths(group.arm, group.regime, kind, probes.facts, whole, effectivity, math.sqrt(2) * arm)
-        )
+        found.append(Widths(group.arm, group.regime, kind, whole, effectivity, math.sqrt(2) * arm))
     return tuple(found)
 
 

@@ -108,6 +108,7 @@ class Reader:
     def analyze(self, path: Path, by: str | None = None, facts: str | None = None) -> "Analysis":
         from analysis import Settings, analyze
         from analysis.stats.metrics import analyze_curves
+        from analysis.stats.splits import overlap_file
         from probes.reading import detect_format, read_log
         from probes.released.losses import ASSUMED_BATCH, PAPER_TOKENS_PER_STEP
         from probes.released.mean_curves import read_mean_curves
@@ -115,10 +116,8 @@ class Reader:
         chosen = {field.name: getattr(self, field.name) for field in fields(Settings)}
         chosen["preset"], chosen["measure"] = self.preset.value, self.measure.value
         settings = Settings(**chosen)
-        if by and by.strip().lower() != "initial" and not Path(by).is_file():
-            raise InputError(
-                f"--by {by}: give 'initial', or the file that `factcurve facts overlap --out` wrote"
-            )
+        if by:
+            overlap_file(by)  # refuse a mistake before the log is read
         if detect_format(path)[0] != "mean-curves":
             described = description(self.schedule, facts, self.tokens_per_step)
             return analyze(

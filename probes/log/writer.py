@@ -130,9 +130,9 @@ class LogWriter:
         if self._journal.tell() > self.path.stat().st_size:  # folds at doublings cost O(1) a step
             self._fold(self.path, "running")
 
-    def finish(self, status: str = "finished", meta: dict[str, Any] | None = None) -> None:
+    def finish(self, status: str = "finished") -> None:
         """Leave the whole log in the HDF5 file alone."""
-        self._fold(self.path, status, meta=meta)
+        self._fold(self.path, status)
 
     def close(self) -> None:
         self._close_journal()

@@ -167,7 +167,7 @@ def test_a_trace_gives_levels_and_curves(quiz, rows, arms, recwarn):
     injected = arms == slice(2)
     log = replace(keep_rows(quiz, rows), arms=quiz.arms[arms], injections=quiz.injections * injected)
     result = measured(log, "specific")
-    summary, curves = summarize(result), mean_curves(result, ["accuracy"])
+    summary, curves = summarize(result), [c for c in mean_curves(result) if c.measure == "accuracy"]
     assert sum(item.probes for item in summary.outcomes if item.measure == "accuracy") == (
         48 if arms == slice(1, 2) else 96
     )
