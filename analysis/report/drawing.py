@@ -17,7 +17,7 @@ from analysis.report.palette import GREY, PALETTE
 from analysis.report.types import Chart, Line, Plot
 from analysis.report.wording import amount
 
-__all__ = ["GREY", "PALETTE", "WIDTH", "Drawn", "chart_figure", "log_x", "render", "shorten"]
+__all__ = ["GREY", "PALETTE", "WIDTH", "Drawn", "chart_figure", "log_x", "render"]
 
 WIDTH = 7.0  # inches
 FEW_POINTS = 15  # a curve of more has a marker only at its end
@@ -36,7 +36,6 @@ STYLE: Any = {
     "text.parse_math": False,  # a `$` in an arm's name is a dollar sign
     "text.usetex": False,
 }
-shorten = label
 
 
 class Drawn(NamedTuple):

@@ -8,8 +8,9 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from analysis.report.drawing import PALETTE, WIDTH, shorten
+from analysis.report.drawing import PALETTE, WIDTH
 from analysis.report.files import csv_text
+from analysis.report.lettering import label
 from analysis.report.types import Extras, Plot, Report, Row, Table
 from analysis.report.wording import amount, counted
 from factcurve.studies.forgetting.config import ForgettingConfig
@@ -155,7 +156,7 @@ def _draw_curves(runs: Sequence[Run]) -> Figure:
         panel = panels[models.index(row["model"]), tokens.index(row["tokens"])]
         panel.plot(*zip(*run.curve[1:], strict=True), **style)  # the start would dwarf the turn
         panel.plot(row["step"], row["finetuning_loss"], "o", color=style["color"])
-        name = shorten(row["model"].replace("\\", "/").rpartition("/")[2], 18)
+        name = label(row["model"].replace("\\", "/").rpartition("/")[2], 18)
         panel.set(title=f"{name}, {amount(row['tokens'])} tokens", xlabel="step")
     for panel in panels[:, 0]:
         panel.set_ylabel("validation loss")

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from analysis.report.drawing import GREY, PALETTE, WIDTH, shorten
+from analysis.report.drawing import GREY, PALETTE, WIDTH
+from analysis.report.lettering import label
 from analysis.report.types import Extras, Plot, Report, Row, Table
 from factcurve.studies.memorize.config import MemorizeConfig
 from factcurve.studies.memorize.results import ValueAndBounds
@@ -242,7 +243,7 @@ def _draw_shares(methods: list[Row]) -> Figure:
         )
         panel.axvline(value[0], color=GREY, linewidth=0.6, zorder=0)
         panel.set(title=titles[key], xlabel="exact match, %", xlim=(-3, 103), ylim=(len(methods) - 0.5, -0.5))
-        panel.set_yticks(range(len(methods)), [shorten(method["method"]) for method in methods])
+        panel.set_yticks(range(len(methods)), [label(method["method"]) for method in methods])
     return figure
 
 
@@ -268,5 +269,5 @@ def _draw_curves(curves: dict[str, tuple[np.ndarray, np.ndarray, list[int]]]) ->
         )
     first.set(title="Stage 1", xlabel="step", ylabel="log probability per token")
     later.set(title="Later training", xlabel="steps since stage 1 ended")
-    figure.legend(lines, [shorten(name) for name in curves], loc="outside lower center", ncols=4)
+    figure.legend(lines, [label(name) for name in curves], loc="outside lower center", ncols=4)
     return figure

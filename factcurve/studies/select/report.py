@@ -6,7 +6,8 @@ from functools import partial
 import numpy as np
 from matplotlib.figure import Figure
 
-from analysis.report.drawing import GREY, PALETTE, WIDTH, shorten
+from analysis.report.drawing import GREY, PALETTE, WIDTH
+from analysis.report.lettering import label
 from analysis.report.types import Extras, Plot, Report, Row, Table
 from factcurve.studies.select import sweep
 from factcurve.studies.select.choosing import rank_correlations
@@ -176,7 +177,7 @@ def _draw_scores(config: SelectConfig, outcome: Outcome) -> Figure:
         shown = np.log10(values) if name == "perplexity" else values
         bins = panel.hist(shown, 40, color=GREY, alpha=0.35, label="corpus")[1]
         for number, selection in enumerate(s for s in config.selections if s.score == name):
-            style = {"color": PALETTE[number % len(PALETTE)], "label": shorten(selection.label)}
+            style = {"color": PALETTE[number % len(PALETTE)], "label": label(selection.label)}
             panel.hist(shown[outcome.chosen[selection.label]], bins, histtype="step", **style)
         panel.set(xlabel="log10 perplexity" if name == "perplexity" else name, ylabel="documents")
         panel.set_ylim(top=1.4 * panel.get_ylim()[1])
@@ -191,5 +192,5 @@ def _draw_losses(arms: list[Row]) -> Figure:
         panel.plot([arm[f"{text}_loss"] for arm in arms], range(len(arms)), "o", color=colour)
         panel.axvline(untrained[f"{text}_loss"], color=GREY, linewidth=0.8)
         panel.set(title=f"{text.capitalize()} text", xlabel="nats per token", ylim=(len(arms) - 0.5, -0.5))
-        panel.set_yticks(range(len(arms)), [shorten(arm["arm"]) for arm in arms])
+        panel.set_yticks(range(len(arms)), [label(arm["arm"]) for arm in arms])
     return figure
