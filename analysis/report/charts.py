@@ -227,10 +227,12 @@ def sweep(found: Thresholds | None, scale: Scale) -> Chart | None:
     if found is None or not found.sweeps:
         return None
     panels: Panels = defaultdict(list)
-    counted = len({one.times for one in found.sweeps}) > 1
-    names = [one.regime + f", {one.times} times" * bool(counted and one.times) for one in found.sweeps]
+    fair = {one.regime for one in found.sweeps if one.comparable}
+    sweeps = [one for one in found.sweeps if one.comparable or one.regime not in fair]
+    counted = len({one.times for one in sweeps}) > 1
+    names = [one.regime + f", {one.times} times" * bool(counted and one.times) for one in sweeps]
     looks = styles(names)
-    for name, one in zip(names, found.sweeps, strict=True):
+    for name, one in zip(names, sweeps, strict=True):
         x, look = [point.interval for point in one.points], looks[name]
         predicted = [point.predicted.value for point in one.points]
         panels[one.kind] += [
@@ -238,7 +240,7 @@ def sweep(found: Thresholds | None, scale: Scale) -> Chart | None:
             Line(name, x, predicted, look["colour"], dash="--", role="predicted"),
             _level("counts as learned", x, found.gain),
         ]
-    ticks = sorted({point.interval for one in found.sweeps for point in one.points})
+    ticks = sorted({point.interval for one in sweeps for point in one.points})
     label = "accuracy left" if scale.is_share else f"gain left ({scale.unit})"
     return Chart(
         dict(panels),

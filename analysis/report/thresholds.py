@@ -149,8 +149,8 @@ def threshold_tables(found: Thresholds, scale: Scale) -> list[Table]:
         for g in groups
         for p in g.predictions
     ]
-    points = [
-        [
+    points = {
+        (p.arm, s.kind): [
             p.arm + " (fitted)" * (p.arm == s.predicted_from and not found.predicted_by),
             s.kind,
             str(p.interval),
@@ -160,7 +160,7 @@ def threshold_tables(found: Thresholds, scale: Scale) -> list[Table]:
         ]
         for s in found.sweeps
         for p in s.points
-    ]
+    }
     measured = [
         [
             s.regime,
@@ -199,7 +199,7 @@ def threshold_tables(found: Thresholds, scale: Scale) -> list[Table]:
         Table(
             f"(c) The {what} left by each interval",
             ["arm", "kind", "interval", "encounters", "measured", "predicted"],
-            points,
+            list(points.values()),
             f"It is predicted from {found.predicted_by}." if found.predicted_by else "",
         ),
         Table(

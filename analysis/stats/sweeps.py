@@ -61,17 +61,23 @@ def _measure(group: Group, course: Course) -> SweepPoint | None:
 
 
 def _families(result: Analysis, courses: Mapping[Key, Course]) -> Iterator[tuple[str, str, list[SweepPoint]]]:
-    """Yield (regime, kind, points). Counts that were each tried at several intervals are separate sweeps."""
+    """Yield (regime, kind, points). A count that was tried at several intervals is a sweep of its own.
+
+    If that leaves an arm out, all the arms together come first.
+    """
     found: dict[tuple[str, str], list[SweepPoint]] = defaultdict(list)
     for group in sorted(result.groups, key=lambda group: group.interval or 0):
         if (course := courses.get((group.arm, group.kind))) and (point := _measure(group, course)):
             found[group.regime, group.kind].append(point)
     for (regime, kind), points in found.items():
         counts = [[p for p in points if p.times == times] for times in sorted({p.times for p in points})]
-        apart = all(len({point.interval for point in own}) > 1 for own in counts)
-        for own in counts if apart else [points]:
-            if len({point.interval for point in own}) > 1:
-                yield regime, kind, own
+        swept = list(filter(_several_intervals, counts))
+        for own in [points] * (len(swept) < len(counts) and _several_intervals(points)) + swept:
+            yield regime, kind, own
+
+
+def _several_intervals(points: Sequence[SweepPoint]) -> bool:
+    return len({point.interval for point in points}) > 1
 
 
 def _crossing(intervals: Sequence[int], gains: Sequence[Estimate], gain: float) -> Estimate:

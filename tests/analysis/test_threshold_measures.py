@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.optimize import brentq
 
-from analysis import Settings, analyze, find_thresholds
+from analysis import Settings, analyze, figures, find_thresholds
 from analysis.report.builders import threshold_report
 from analysis.stats.accumulation import Accumulation
 from factcurve_core.errors import InputError
@@ -112,6 +112,19 @@ def test_each_count_is_a_sweep_of_its_own():
     few, many = find_thresholds(run(*arms), 1).sweeps
     assert (few.times, many.times) == (6, 12) and few.measured_steps.value < many.measured_steps.value
     assert [point.arm for point in few.points] == ["6x5", "6x30"]
+
+
+def test_an_arm_of_another_count_does_not_spoil_a_sweep():
+    result = run(every(5, 6), every(30, 6), every(11, 10))
+    found = find_thresholds(result, math.sqrt(left("margin", 5, 6) * left("margin", 30, 6)))
+    mixed, six = found.sweeps
+    assert (len(mixed.points), mixed.comparable, six.times) == (3, False, 6)
+    report = threshold_report(result, found, details=True)
+    assert "between 6 duplicate encounters" in report.findings[0]
+    (gains,) = (table for table in report.tables if "left by each interval" in table.title)
+    assert [row[0] for row in gains.rows] == ["6x5", "10x11 (fitted)", "6x30"]
+    (panel,) = figures.sweep(result, found).axes
+    assert list(panel.get_xticks()) == [5, 30]
 
 
 def test_seeds_are_pooled_and_their_differences_widen_the_intervals():
