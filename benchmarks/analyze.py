@@ -4,6 +4,7 @@ python -m benchmarks.analyze speed [--log RELEASED.json] [--steps 2500]
 python -m benchmarks.analyze scaling [--steps 200]
 python -m benchmarks.analyze coverage [--sizes 6/6 40/10] [--runs 200]
 python -m benchmarks.analyze measures [--sizes 6/6 40/10] [--runs 200]
+python -m benchmarks.analyze knowing [--sizes 6/6 40/10] [--runs 200]
 python -m benchmarks.analyze doses [--runs 200] [--table ACCURACY.csv]
 python -m benchmarks.analyze arms
 """
@@ -130,7 +131,9 @@ def many_arms(steps: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["speed", "scaling", "coverage", "measures", "doses", "arms"])
+    parser.add_argument(
+        "what", choices=["speed", "scaling", "coverage", "measures", "knowing", "doses", "arms"]
+    )
     parser.add_argument("--log", type=Path, help="a released per-step JSON; by default one is simulated")
     parser.add_argument("--steps", type=int)
     parser.add_argument("--sizes", nargs="+", default=["6/6", "40/10"], help="facts an arm / control facts")
@@ -157,6 +160,14 @@ def main() -> None:
             many_arms(args.steps or 400)
         elif args.what == "doses":
             doses(args.runs, args.table)
+        elif args.what == "knowing":
+            pools = [(size, seeds) for size in sizes for seeds in (1, 3)]
+            print_shares(
+                {
+                    f"{size} × {n}": simulation.knowing_coverage(*sizes[size], n, args.runs)
+                    for size, n in pools
+                }
+            )
         elif args.what == "coverage":
             print_shares(
                 {size: simulation.coverage(*own, args.runs, thresholds=True) for size, own in sizes.items()}

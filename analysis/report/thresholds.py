@@ -6,7 +6,7 @@ from collections import defaultdict
 from analysis.report.export import FORMAT_VERSION, plain, status
 from analysis.report.tables import filled, marked, names
 from analysis.report.types import Row, Table
-from analysis.report.wording import NONE, Scale, amount, amounts
+from analysis.report.wording import NONE, Scale, amount, amounts, interval
 from analysis.stats.results import Estimate
 from analysis.stats.threshold import GroupThreshold, Sweep, Thresholds
 
@@ -169,7 +169,7 @@ def threshold_tables(found: Thresholds, scale: Scale) -> list[Table]:
             _in_range(s, s.measured_steps),
             _in_range(s, s.measured_tokens, per_step),
             _in_range(s, s.predicted_steps),
-            amounts(s.ratio),
+            interval(s.ratio),
         ]
         for s in found.sweeps
     ]

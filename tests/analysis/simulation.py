@@ -8,6 +8,7 @@ import numpy as np
 from analysis import Estimate, Settings, analyze, find_thresholds
 from analysis.stats.doses import find_doses, fit_hill
 from analysis.stats.summary import summarize
+from tests.analysis import knowing
 from tests.analysis.planted import Planted, planted_log, quiz_log, scheduled_log
 
 # Facts differ by a skewed factor, wander on their own and together, and all drift down.
@@ -113,6 +114,22 @@ def quiz_coverage(facts, controls, runs, world, resamples=1000, population=4000)
         for name, item in measure_quiz(facts, controls, seed, resamples, world, measures).items():
             seen[name].append(item)
     return _shares(seen, {name: item.value for name, item in truth.items()})
+
+
+def knowing_coverage(facts, controls, seeds, runs):
+    """Thresholds in margin, from a thinned log of staggered facts. The seeds' gains differ by 10%."""
+    goal, seen = knowing.left("margin", 25, 6), defaultdict(list)
+    world = {"last": 240, "thin": 2, "noise": 0.15, "walk": 0.02, "spread": 0.35, "controls": controls}
+    for first in range(0, runs * seeds, seeds):
+        gains = np.random.default_rng(first).normal(1, 0.1 * (seeds > 1), seeds)
+        results = [
+            knowing.run(knowing.every(10, facts=facts, stagger=1, gain=gain), seed=first + number, **world)
+            for number, gain in enumerate(gains)
+        ]
+        (group,) = find_thresholds(results, goal, intervals=[25], times=[6]).groups
+        seen["longest interval"].append(group.interval_steps)
+        seen["predicted gain"].append(group.predictions[0].gain if group.predictions else Estimate())
+    return _shares(seen, {"longest interval": 25, "predicted gain": goal})
 
 
 def hill(copies):

@@ -1,63 +1,18 @@
 """Thresholds in margin and accuracy, and over several seeds."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from scipy.optimize import brentq
 
-from analysis import Settings, analyze, figures, find_thresholds
+from analysis import Estimate, Settings, analyze, figures, find_thresholds
 from analysis.report.builders import threshold_report
 from analysis.stats.accumulation import Accumulation
 from factcurve_core.errors import InputError
 from probes.log.types import Injection
-from tests.analysis.planted import Planted, planted_log
-
-CHANCE = 0.125
-
-
-def drive(ages):
-    """The model, written out: height / scale 0.2, decay 0.5, delay 10, power 2, with the peak after one step."""
-    ages = [age for age in ages if age > 0]
-    kept = max(0, 1 - 0.5 * math.log10(1 + (min(ages, default=1) - 1) / 10))  # since the last encounter
-    return (0.2 * len(ages) * kept) ** 2
-
-
-LINKS = {
-    "margin": lambda u: 1.5 * math.log(1 + u),
-    "accuracy": lambda u: 0.8 * u / (1 + u),
-}
-
-
-def left(measure, interval, times):
-    return LINKS[measure](drive(interval * np.arange(1, times + 1))) + CHANCE * (measure == "accuracy")
-
-
-@dataclass(frozen=True)
-class Accelerating(Planted):
-    measure: str = "margin"
-
-    def curve(self, step):
-        return self.gain * np.array([LINKS[self.measure](drive(now - np.array(self.steps))) for now in step])
-
-
-def every(interval, times=12, **more):
-    return Accelerating(f"{times}x{interval}", steps=tuple(range(0, times * interval, interval)), **more)
-
-
-def run(*arms, thin=1, seed=0, last=400, extra=(), aptitude=np.ones_like, **world):
-    log, measure = planted_log(*arms, last=last, seed=seed, **{"noise": 0.002} | world), arms[0].measure
-    values = (log.logprob - log.logprob[0]) * aptitude(log.steps)[:, None] + CHANCE * (measure == "accuracy")
-    log = replace(
-        log,
-        steps=log.steps[::thin],
-        logprob=log.logprob[::thin],
-        measures={measure: values[::thin]},
-        injections=(*log.injections, *extra),
-        meta=log.meta | {"seed": seed},
-    )
-    return analyze(log, Settings(window=8, resamples=200, measure=measure))
+from tests.analysis.knowing import LINKS, drive, every, left, run
 
 
 @pytest.mark.parametrize(("measure", "goal"), [("margin", {"gain": 0.8}), ("accuracy", {"level": 0.4})])
@@ -125,6 +80,13 @@ def test_an_arm_of_another_count_does_not_spoil_a_sweep():
     assert [row[0] for row in gains.rows] == ["6x5", "10x11 (fitted)", "6x30"]
     (panel,) = figures.sweep(result, found).axes
     assert list(panel.get_xticks()) == [5, 30]
+
+
+def test_a_ratio_whose_interval_reaches_0_says_0():
+    result = run(every(5), every(15), every(30))
+    found = find_thresholds(result, left("margin", 15, 12))
+    found = replace(found, sweeps=(replace(found.sweeps[0], ratio=Estimate(0.5, 0, 0.9)),))
+    assert threshold_report(result, found).tables[0].rows[0][-1] == "0.50 [0.00, 0.90]"
 
 
 def test_seeds_are_pooled_and_their_differences_widen_the_intervals():
