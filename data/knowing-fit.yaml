@@ -1,4 +1,4 @@
-# The arm 'fitted' predicts knowing-test.yaml. The other arms, at other intervals and counts, chose the form of the model.
+# The arm 'fitted' predicts knowing-test.yaml. The other arms keep the stream steady, and check the model's form.
 # docs/results/threshold.md has the commands and results.
 #   factcurve facts generate --backend biography -n 1800 --no-mentors --seed 4 --out crowd.json
 out: runs/knowing-fit

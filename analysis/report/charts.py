@@ -238,9 +238,10 @@ def sweep(found: Thresholds | None, scale: Scale) -> Chart | None:
         panels[one.kind] += [
             estimates(name, x, [point.measured for point in one.points], dash="", **look),
             Line(name, x, predicted, look["colour"], dash="--", role="predicted"),
-            _level("counts as learned", x, found.gain),
         ]
     ticks = sorted({point.interval for one in sweeps for point in one.points})
+    for lines in panels.values():
+        lines.append(_level("counts as learned", ticks, found.gain))
     label = "accuracy left" if scale.is_share else f"gain left ({scale.unit})"
     return Chart(
         dict(panels),

@@ -82,6 +82,12 @@ def test_an_arm_of_another_count_does_not_spoil_a_sweep():
     assert list(panel.get_xticks()) == [5, 30]
 
 
+def test_the_goal_is_one_line_across_all_sweeps():
+    result = run(every(5, 6), every(20, 6), every(10, 3), every(30, 3))
+    (panel,) = figures.sweep(result, find_thresholds(result, 0.123)).axes
+    assert [list(line.get_xdata()) for line in panel.lines if 0.123 in line.get_ydata()] == [[5, 30]]
+
+
 def test_a_ratio_whose_interval_reaches_0_says_0():
     result = run(every(5), every(15), every(30))
     found = find_thresholds(result, left("margin", 15, 12))
