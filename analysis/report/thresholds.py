@@ -115,7 +115,9 @@ def threshold_findings(found: Thresholds, scale: Scale) -> tuple[list[str], str]
             "arms that differ in interval alone, and no corpus size."
         )
         if found.measure != "logprob":
-            advice += " It also needs a model that learns such facts at a steady rate, so check it by a sweep."
+            advice += (
+                " It also needs a model that learns such facts at a steady rate, so check it by a sweep."
+            )
         return [_predicted_sentence(found, group, goal), f"{advice}{rough}"], "predicted"
     cause = "one encounter, and scores at the steps after it"
     cause = (
