@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from factcurve.cli.facts_options import ColumnOption, column_roles
-from factcurve.cli.output import JsonFlag, note, print_json, print_table, say, stderr
+from factcurve.cli.output import JsonFlag, note, print_json, print_table, say, stderr, warn
 from fictional_knowledge import Fact, InputError, biography, load_facts, save_facts, template_facts
 from fictional_knowledge.dataset import check_destination, most_readable
 from fictional_knowledge.llm.settings import GenerationSettings
@@ -156,6 +156,8 @@ def generate(
         _refuse(
             [name for name in given if name == "column"], "describes the file of --complete, and needs it"
         )
+        if "split" in given:
+            warn("--split chooses a split of --complete, so it has no effect here.")
 
     from fictional_knowledge.llm.job import prepare
 

@@ -48,6 +48,13 @@ def test_options_that_cannot_work_are_refused(cli, arguments, said):
     assert outcome.code == 2 and said in outcome.err
 
 
+def test_a_split_of_nothing_is_pointed_out(cli):
+    command = ["facts", "generate", "--out", "f.json", "--backend", "openai", "--model", "m", "--dry-run"]
+    plain, split = cli(*command), cli(*command, "--split", "test")
+    assert split.code == 0 and split.out == plain.out
+    assert "no effect" in split.err and "no effect" not in plain.err
+
+
 def test_check_lists_problems_as_plain_text(cli):
     save_facts(
         [Fact("Nothing.", memorization=(Cloze("[red]\x1b[2J and so on to", "[red]\x1b[2J"),))], "bad.json"
