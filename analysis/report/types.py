@@ -63,6 +63,7 @@ class Extras(NamedTuple):
     plots: Sequence[Plot]
     csv: Mapping[str, Sequence[Row]]  # by name, without the suffix
     facts: Row | None = None  # the data of the page's table of facts
+    table: Table | None = None  # shown unfolded, below the first figure; it is in no section
 
 
 @dataclass(frozen=True)
@@ -77,4 +78,5 @@ class Report:
     settings: Mapping[str, Any] = field(default_factory=dict)
     page: str = PAGE
     about: Mapping[str, str] = field(default_factory=dict)  # what was run; the page opens with it
-    glossary: str = ""  # explains the words of the findings
+    glossary: str = ""  # explains the words of the findings, on the page
+    verdicts: Table | None = None  # the grid of arms by kinds that the report opens with

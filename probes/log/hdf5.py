@@ -48,6 +48,7 @@ def read_hdf5(
             foils=foils,
             greedy=greedy,
             first_rank=first_rank,
+            choice_logprob=log.read("choices/logprob_sum") if "choices" in table else None,
         )
 
 

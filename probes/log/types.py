@@ -71,6 +71,8 @@ class ProbeLog:
     )
     greedy: np.ndarray | None = None  # (rows, probes) bool: greedy decoding gives the whole target
     first_rank: np.ndarray | None = None  # (rows, probes) int32: the rank of the target's first token
+    # (rows, choices) float32: the summed log probability of every probe's choices, in the order of the probes
+    choice_logprob: np.ndarray | None = None
 
     @property
     def tokens_per_step(self) -> int | None:

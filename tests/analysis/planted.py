@@ -164,6 +164,7 @@ def quiz_log(
         probes=described,
         measures={name: values.astype(np.float32) for name, values in measures.items()},
         foils=foils,
+        choice_logprob=table.reshape(last + 1, -1).astype(np.float32),
         greedy=rank == 1,
         first_rank=rank.astype(np.int32),
     )
