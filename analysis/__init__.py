@@ -4,10 +4,11 @@ from analysis.report import figures
 from analysis.report.builders import write_report
 from analysis.report.frames import to_frames
 from analysis.stats.comparison import Comparison, compare
-from analysis.stats.metrics import analyze
-from analysis.stats.results import Analysis, Estimate, Group
+from analysis.stats.estimates import Estimate
+from analysis.stats.results import Group
+from analysis.stats.run import Analysis, analyze
 from analysis.stats.settings import Settings
-from analysis.stats.threshold import Thresholds, find_thresholds
+from analysis.threshold.answers import Thresholds, find_thresholds
 
 __all__ = [
     "Analysis",

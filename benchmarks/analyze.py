@@ -21,11 +21,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from analysis.stats.summary import summarize
 
 from analysis import analyze as analyze_log
 from analysis import find_thresholds
 from analysis.stats.curves import fact_values, mean_curves
-from analysis.stats.summary import summarize
 from fictional_knowledge.schema import PAPER_KINDS
 from tests.analysis import simulation
 from tests.analysis.planted import Planted, planted_log

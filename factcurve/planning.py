@@ -10,8 +10,9 @@ from analysis import Analysis, Settings, analyze
 from analysis.stats.design import schedule_warnings
 from analysis.stats.widths import expected_widths
 from fictional_knowledge.schema import list_probes
-from injection.schedule import NEVER_INJECTED
 from probes import read_log
+from probes.log.types import regime_named
+from probes.measures import MEASURES
 
 if TYPE_CHECKING:
     from injection.plan import Plan
@@ -42,11 +43,10 @@ def analysis_warnings(plan: "Plan") -> list[str]:
             "Raise probe.every."
         ]
     probed = {fact for fact in plan.scored_facts if plan.splicer.facts[fact].kinds}
-    window, measure = config.analysis.window, config.analysis.measure
-    found = schedule_warnings(
-        plan.splicer.arms, plan.injections, plan.scored_steps(), window, probed, measure
-    )
-    return [f"The analysis will say: {warning}" for warning in found]
+    window, measure = config.analysis.window, MEASURES[config.analysis.measure]
+    return [
+        *schedule_warnings(plan.splicer.arms, plan.injections, plan.scored_steps(), window, probed, measure)
+    ]
 
 
 def read_pilot(path: Path, measure: Any) -> Analysis:
@@ -55,21 +55,21 @@ def read_pilot(path: Path, measure: Any) -> Analysis:
 
 def planned_widths(plan: "Plan", pilot: Analysis) -> tuple[list[PlannedWidths], list[str]]:
     """Return the widths of each injected arm and kind, going by the pilot's likest arm, and any warnings."""
-    measure, scored = pilot.settings.measure, set(plan.scored_facts)
-    needs_choices = measure in ("margin", "accuracy")
+    measure, scored = pilot.measure, set(plan.scored_facts)
+    needs_choices = measure.needs == "choices"
     probes = [
         p for p in list_probes(plan.splicer.facts) if p.fact in scored and (p.choices or not needs_choices)
     ]
-    if not probes or (measure == "specific" and not plan.config.probe.foils):
-        return [], [
-            f"The run scores no {'choices' if needs_choices else 'foils'}, so it will have no {measure}."
-        ]
+    if not probes or (measure.needs == "foils" and not plan.config.probe.foils):
+        return [], [f"The run scores no {measure.needs or 'probes'}, so it will have no {measure.name}."]
     copies = Counter(injection.fact for injection in plan.injections)
-    controls = {fact for arm in plan.splicer.arms if arm.regime == "control" for fact in arm.facts}
+    controls = {
+        fact for arm in plan.splicer.arms if regime_named(arm.regime).is_control for fact in arm.facts
+    }
     widths, unknown = [], []
     for kind in dict.fromkeys(probe.kind for probe in probes):
         probed = {probe.fact for probe in probes if probe.kind == kind}
-        for arm in (arm for arm in plan.splicer.arms if arm.regime not in NEVER_INJECTED):
+        for arm in (arm for arm in plan.splicer.arms if regime_named(arm.regime).injected):
             if not (facts := probed.intersection(arm.facts, copies)):
                 continue
             sizes, dose = (
@@ -95,7 +95,7 @@ def planned_widths(plan: "Plan", pilot: Analysis) -> tuple[list[PlannedWidths], 
                 )
             )
     order = [arm.name for arm in plan.splicer.arms]
-    lacking = f"{pilot.source} has no {measure} for these kinds, so their widths are unknown: "
+    lacking = f"{pilot.source} has no {measure.name} for these kinds, so their widths are unknown: "
     return (
         sorted(widths, key=lambda row: order.index(row.arm)),
         [lacking + ", ".join(dict.fromkeys(unknown)) + "."] if unknown else [],

@@ -86,7 +86,7 @@ def run_sweep(folder: Path, cells: Sequence[Cell]) -> Report:
         logger.info(f"Run {number} of {len(cells)}: {cell.label}, seed {cell.config.seed}")
         settings = Settings(**cell.config.analysis.model_dump())
         results.append(analyze(read_log(run(cell.config), tokens=False), settings))
-    return comparison_report(compare(results, [cell.label for cell in cells]), results)
+    return comparison_report(compare(results, [cell.label for cell in cells]))
 
 
 def _axis(text: str) -> tuple[str, list[Any]]:

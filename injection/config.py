@@ -19,7 +19,7 @@ from factcurve_core.settings import ConfigSection, LocalPath, PathOrHubId, valid
 from injection.corpus.documents import TextUnit
 from injection.model_folders import is_olmo_checkpoint
 from injection.schedule import ArmConfig, Schedule, shuffle_facts
-from probes.log.types import Measure
+from probes.measures import LOGPROB, MEASURES
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -180,7 +180,7 @@ class EngineConfig(ConfigSection):
 
 class AnalysisConfig(ConfigSection):
     window: PositiveInt | None = None
-    measure: Measure = "logprob"
+    measure: Literal[*MEASURES] = LOGPROB.name  # type: ignore[valid-type]
 
 
 class RunConfig(ConfigSection):

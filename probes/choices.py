@@ -1,10 +1,15 @@
 """Margin and accuracy, from the scores of the probes' choices."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from fictional_knowledge.schema import Probe
+from probes.log.types import ProbeLog
+
+FEWEST_TO_CALIBRATE = 4
 
 
 class Choices:
@@ -30,7 +35,62 @@ class Choices:
         right, best = sums[..., self._right], np.maximum.reduceat(sums[..., self._wrong], self._starts, -1)
         return self._by_probe(np.where(np.isnan(right) | np.isnan(best), np.nan, right > best))
 
+    def picked(self, sums: np.ndarray) -> np.ndarray:
+        """Return (probes,) from one row of `sums`: the place of each probe's highest choice, or -1 for none."""
+        places = np.full(len(self.offsets) - 1, -1)
+        for probe in self._asked:
+            own = sums[self.offsets[probe] : self.offsets[probe + 1]]
+            if np.count_nonzero(own == own.max()) == 1:  # not a tie, and no score is missing
+                places[probe] = own.argmax()
+        return places
+
     def _by_probe(self, values: np.ndarray) -> np.ndarray:
         full = np.full((*values.shape[:-1], len(self.offsets) - 1), np.nan)
         full[..., self._asked] = values
         return full
+
+
+class ChoiceSet(NamedTuple):
+    """Probes of one kind and index that offer the same choices."""
+
+    members: np.ndarray  # (n,) their places among the probes that were asked about
+    columns: np.ndarray  # (n, k) in `ProbeLog.choice_logprob`, with the choices in one order
+    answers: np.ndarray  # (n,) which of the k is right
+
+    def right(self, values: np.ndarray) -> np.ndarray:
+        """From (rows, n, k) to (rows, n): the value of each probe's own answer."""
+        return values[:, np.arange(len(self.answers)), self.answers]
+
+
+def choice_sets(probes: Sequence[Probe], offsets: np.ndarray, among: Iterable[int]) -> list[ChoiceSet]:
+    """Divide the probes with these numbers into sets. `offsets` are those of `Choices`."""
+    alike = defaultdict(list)
+    for place, number in enumerate(among):
+        probe = probes[number]
+        texts = [choice.strip() for choice in probe.choices]
+        ordered = sorted(texts)
+        if len(texts) > 1 and probe.target.strip() in texts:
+            columns = offsets[number] + np.array(sorted(range(len(texts)), key=texts.__getitem__))
+            alike[probe.kind, probe.index, *ordered].append(
+                (place, columns, ordered.index(probe.target.strip()))
+            )
+    return [ChoiceSet(*map(np.array, zip(*rows, strict=True))) for rows in alike.values()]
+
+
+def calibrated_accuracy(log: ProbeLog) -> np.ndarray:
+    """Return (rows, probes): accuracy after each choice's mean score in its arm is subtracted (batch calibration)."""
+    assert log.choice_logprob is not None
+    offsets, values = Choices(log.probes).offsets, np.full(log.logprob.shape, np.nan, np.float32)
+    owners = np.array([probe.fact for probe in log.probes])
+    for facts in [arm.facts for arm in log.arms] or [owners]:
+        numbers = np.flatnonzero(np.isin(owners, facts))
+        for alike in choice_sets(log.probes, offsets, numbers):
+            if len(alike.members) < FEWEST_TO_CALIBRATE or len(set(alike.answers)) < 2:
+                continue
+            sums = log.choice_logprob[:, alike.columns].astype(np.float64)  # (rows, n, k)
+            sums[np.isinf(sums)] = np.nan
+            sums -= sums.mean(1, keepdims=True)
+            right = alike.right(sums)
+            wins = (sums >= right[..., None]).sum(-1) == 1  # a tie is wrong
+            values[:, numbers[alike.members]] = np.where(np.isnan(sums).any(-1), np.nan, wins)
+    return values

@@ -11,8 +11,9 @@ from fictional_knowledge.schema import Probe
 from probes.log.types import Arm
 
 MAX_FOILS = 100
-# A large group is permuted in random blocks of at most so many facts and indices, which keeps the work linear.
+# A large group is permuted in random blocks of about so many facts and indices, which keeps the work linear.
 _BLOCK_FACTS, _BLOCK_INDICES = 128, 16
+_CANDIDATES = 32  # the facts among which a partner with other targets is sought
 
 
 def check_foil_count(count: int) -> None:
@@ -25,6 +26,9 @@ def choose_foils(probes: Sequence[Probe], arms: Sequence[Arm], count: int, seed:
 
     Each column permutes those probes of an arm and kind that have foils, so that any score of the form
     f(target) + g(input) cancels in the group's mean. Facts in no arm form one more group.
+
+    Where they can, facts only swap inputs within small teams: pairs, for one foil. The teams' specific scores
+    are then independent of each other, and an interval can treat each team as one observation.
     """
     check_foil_count(count)
     foils = np.full((len(probes), count), -1, np.int64)
@@ -34,37 +38,71 @@ def choose_foils(probes: Sequence[Probe], arms: Sequence[Arm], count: int, seed:
     facts, indices = np.array([(probe.fact, probe.index) for probe in probes]).T
     inputs, targets = _numbered([p.input for p in probes]), _numbered([p.target for p in probes])
     true_pairs = np.unique(inputs * len(probes) + targets)
+    teams = _teams(probes, arms, targets, count + 1, rng)
     for group in _groups(probes, arms).values():
-        own_facts, place = np.unique(facts[group], return_inverse=True)
-        dealt = rng.permutation(len(own_facts)) % -(-len(own_facts) // _BLOCK_FACTS)
-        blocks = indices[group] // _BLOCK_INDICES * len(own_facts) + dealt[place]
+        own_teams, place = np.unique(teams[group], return_inverse=True)
+        block_count = min(len(own_teams), -(-len(np.unique(facts[group])) // _BLOCK_FACTS))
+        blocks = indices[group] // _BLOCK_INDICES * block_count + place % block_count
         for block in np.unique(blocks):
             members = group[blocks == block]
             # (target's probe, input's probe). A sentence that any probe states as true is no foil.
             pairs = inputs[members] * len(probes) + targets[members, None]
             true = true_pairs[np.searchsorted(true_pairs, pairs) % len(true_pairs)] == pairs
             allowed = ~true & (facts[members] != facts[members, None])
-            kept, chosen = _permutations(allowed, indices[members] != indices[members, None], count, rng)
+            other_index = indices[members] != indices[members, None]
+            other_team = teams[members] != teams[members, None]
+            kept, chosen = _permutations(allowed, other_index, other_team, count, rng)
             foils[members[kept]] = members[chosen]
     return foils
 
 
+def _teams(
+    probes: Sequence[Probe], arms: Sequence[Arm], targets: np.ndarray, size: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Return (probes,): the team of each one's fact. Teams are random, within an arm, and share no answer."""
+    answers = defaultdict(set)
+    for probe, target in zip(probes, targets.tolist(), strict=True):
+        answers[probe.fact].add((probe.kind, probe.index, target))
+    arm_of = {fact: arm.name for arm in arms for fact in arm.facts}
+    waiting = defaultdict(list)
+    for fact in rng.permutation(sorted(answers)).tolist():
+        waiting[arm_of.get(fact)].append(fact)
+    team_of = {}
+    for facts in waiting.values():
+        while facts:
+            members = len(facts) if len(facts) < 2 * size else size  # the last team takes those left over
+            team, taken = len(team_of), set[tuple]()
+            for _ in range(members):
+                fitting = (
+                    n
+                    for n in range(-1, -min(len(facts), _CANDIDATES) - 1, -1)
+                    if not taken & answers[facts[n]]
+                )
+                fact = facts.pop(next(fitting, -1))
+                team_of[fact] = team
+                taken |= answers[fact]
+    return np.array([team_of[probe.fact] for probe in probes])
+
+
 def _permutations(
-    allowed: np.ndarray, other_index: np.ndarray, count: int, rng: np.random.Generator
+    allowed: np.ndarray, other_index: np.ndarray, other_team: np.ndarray, count: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the most members that can be permuted along `allowed` (n, n), and (those, count) their partners.
 
-    Best is a partner at the same index, then one that was not used before; chance decides the rest.
+    Best is a partner at the same index, then one that was not used before, then one of the same team. Chance
+    decides the rest.
     """
     size = len(allowed)
-    cost = np.where(allowed, other_index * (count + 1.0), np.inf)
-    np.fill_diagonal(cost, (count + 2) * size)  # staying put means having no foil, which is the last resort
+    cost = np.where(allowed, other_index * 2.0 * (count + 1) + other_team, np.inf)
+    np.fill_diagonal(
+        cost, 2 * (count + 2) * size
+    )  # staying put means having no foil, which is the last resort
     kept, columns = np.arange(size), []
     for _ in range(count):
         partners = linear_sum_assignment(cost + rng.random(cost.shape) / size)[1]
         moved = partners != np.arange(len(kept))
         columns.append(kept[partners[moved]])
-        cost[np.arange(len(kept)), partners] += 1
+        cost[np.arange(len(kept)), partners] += 2
         # Later columns permute the same members, so that a probe has all of its foils or none.
         kept, cost = kept[moved], cost[np.ix_(moved, moved)]
         np.fill_diagonal(cost, np.inf)

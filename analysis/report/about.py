@@ -5,10 +5,8 @@ import math
 from collections import Counter, defaultdict
 
 from analysis.report.wording import amount, counted
-from analysis.stats.results import Analysis
-from probes.log.types import Arm, ProbeLog
-
-MOST_ARMS = 8  # that the page's opening lists
+from analysis.stats.run import Analysis
+from probes.log.types import Arm, ProbeLog, regime_named
 
 
 def schedule_lines(log: ProbeLog) -> list[str]:
@@ -23,8 +21,9 @@ def _most(counts: set[int]) -> str:
 
 
 def _timing(arm: Arm, steps: dict[int, Counter[int]]) -> str:
+    regime = regime_named(arm.regime)
     if not (shown := [steps[fact] for fact in arm.facts if fact in steps]):
-        return "only watched" if arm.regime == "watch" else "never injected"
+        return "never injected" if regime.injected or regime.is_control else "only watched"
     times, copies = set(map(len, shown)), {n for own in shown for n in own.values()}
     count = "once" if max(times) == 1 else f"{_most(times)} times"
     at_once = f", with {_most(copies)} copies in a batch" * (max(copies) > 1)
@@ -33,7 +32,7 @@ def _timing(arm: Arm, steps: dict[int, Counter[int]]) -> str:
     first, last = min(map(min, shown)), max(map(max, shown))
     when = f"at step {first:,}" if first == last else f"between steps {first:,} and {last:,}"
     which = "each" if len(shown) == len(arm.facts) else f"{len(shown)} of them"
-    return f"{which} shown {count}{' in paraphrases' * (arm.regime == 'paraphrase')}{every}, {when}{at_once}"
+    return f"{which} shown {count}{regime.wording}{every}, {when}{at_once}"
 
 
 def _rate(log: ProbeLog) -> str | None:
@@ -61,15 +60,14 @@ def about_run(result: Analysis) -> dict[str, str]:
         return {}
     meta, lines = log.meta, schedule_lines(log)
     size = meta.get("parameters") and f"{amount(meta['parameters'])} parameters"
-    if len(lines) > MOST_ARMS:
-        lines = [*lines[: MOST_ARMS - 1], f"and {len(lines) - MOST_ARMS + 1} more arms, listed under Details"]
     branch, scored = meta.get("branch"), counted(len(log.steps), "checkpoint" if "trace" in meta else "step")
+    codes = {warning.code for warning in result.warnings}
     about = {
         "model": ", ".join(str(part) for part in (meta.get("model"), meta.get("revision"), size) if part),
         "branch": branch and f"goes on from {branch['run']} at step {branch['step']:,}",
         "learning rate": _rate(log),
-        "batch": _batch(result),
+        "batch, assumed" if "assumed-batch" in codes else "batch": _batch(result),
         "scored": f"{counted(len(log.probes), 'probe')} at {scored}, from step {log.steps[0]:,} to {log.steps[-1]:,}",
-        "schedule": "\n".join(lines),
+        "schedule, assumed" if "assumed-schedule" in codes else "schedule": "\n".join(lines),
     }
     return {key: value for key, value in about.items() if value}

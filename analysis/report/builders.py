@@ -9,25 +9,20 @@ from pathlib import Path
 import numpy as np
 
 from analysis.report import comparison, export, tables
-from analysis.report.about import MOST_ARMS, about_run, schedule_lines
+from analysis.report.about import about_run
 from analysis.report.charts import MANY_ARMS, run_plots, sweep_plot
 from analysis.report.files import check_folder, figure_files, save_report
-from analysis.report.findings import run_findings
-from analysis.report.overview import Overview
+from analysis.report.findings import caveats, run_findings
 from analysis.report.published import published_tables
-from analysis.report.thresholds import (
-    PREDICTIONS,
-    threshold_findings,
-    threshold_notes,
-    threshold_tables,
-    thresholds_object,
-)
+from analysis.report.thresholds import PREDICTIONS, threshold_findings, threshold_tables, thresholds_object
 from analysis.report.types import Extras, Plot, Report, Table
+from analysis.report.verdicts import evidence_table, verdict_grid
 from analysis.report.wording import GLOSSARY, Scale
 from analysis.stats import curves
 from analysis.stats.comparison import Comparison
-from analysis.stats.results import Analysis
-from analysis.stats.threshold import Thresholds, find_thresholds
+from analysis.stats.run import Analysis
+from analysis.threshold.answers import Thresholds, find_thresholds, for_knowledge
+from probes.measures import MEASURES
 
 _COMPARISON_PAGE = "comparison.html"
 
@@ -61,58 +56,61 @@ def run_report(
     thresholds: Thresholds | None = None,
     details: bool = False,
     *,
-    level: float | None = None,
     weight_decay: bool = False,
     published: bool = False,
 ) -> Report:
     """Thresholds take a while to fit, so only the page has them. The options are those of `analyze`."""
-    view = Overview(result, level)
     unmet = []
-    if level is not None and not view.doses:
+    if result.level is not None and not result.doses:
         unmet.append("--level has no effect, since no arms differ only in their count of copies.")
     if weight_decay and all(
-        curves.weight_decay(result, group, np.ones(1, int)) is None for group in result.groups
+        curves.weight_decay(result.log, g, np.ones(1, int)) is None for g in result.groups
     ):
         unmet.append("No weight decay is drawn: it needs the run's config and learning rates in the log.")
-    findings, strata = run_findings(view), tables.split_tables(result)
-    beside = published_tables(result) if published else []
-    sections = tables.sections(view)
+    findings, sections = run_findings(result), tables.sections(result)
+    beside, strata = published_tables(result) if published else [], tables.split_tables(result)
 
     def extras() -> Extras:
         from analysis.report.facts_table import facts_table
 
         found = thresholds
-        if not found and 0 < len(view.arms) <= MANY_ARMS and result.settings.measure != "accuracy":
-            found = find_thresholds(result)
+        if not found and 0 < len(result.arms) <= MANY_ARMS and not result.measure.is_share:
+            found = find_thresholds(for_knowledge(result))
         page: dict[str, Sequence[Table | str]] = {
             name: _with_rows(own)
             for name, own in (sections | {"Published": beside, "Strata": strata}).items()
         }
         if found:
-            sentences = threshold_findings(found, view.scale())[0]
-            page["Thresholds"] = [*sentences, *threshold_tables(found, view.scale()), *threshold_notes(found)]
-        lines = schedule_lines(result.log) if result.log else []
-        schedule = [Table("Schedule", ["arm"], [[line] for line in lines])] * (len(lines) > MOST_ARMS)
-        page["Details"] = [*page.pop("Details"), *schedule]
-        return Extras(page, run_plots(view, found, weight_decay), export.csv_tables(view), facts_table(view))
+            scale = Scale.of(result, MEASURES[found.measure])
+            page["Thresholds"] = [
+                *threshold_findings(found, scale)[0],
+                *threshold_tables(found, scale),
+                *found.notes,
+            ]
+        facts = None
+        if prepared := result.prepared:
+            facts = facts_table(prepared.log, prepared.scores[result.measure], Scale.of(result))
+        plots = run_plots(result, found, weight_decay)
+        return Extras(page, plots, export.csv_tables(result), facts, evidence_table(result))
 
     meta = {
         key if isinstance(value, dict) else f"run: {key}": value
         for key, value in result.meta.items()
-        if key != "warnings"
+        if key not in ("warnings", "warning_codes", "corpus_stretches")
     }
-    asked = [*(sections["Doses"][:1] if level is not None else []), *beside, *strata]
+    asked = [*(sections["Doses"][:1] if result.level is not None else []), *beside, *strata]
     return Report(
         "Learning and forgetting",
         result.source,
-        data={"findings": findings} | export.analysis_object(result) | export.summary_object(view),
-        tables=_shown([tables.headline_table(view), *asked], sections, details),
+        data={"findings": findings} | export.analysis_object(result),
+        tables=_shown([tables.headline_table(result), *asked], sections, details),
         findings=findings,
         warnings=_unsaid([*result.warnings, *unmet], findings),
         extras=extras,
         settings=meta | export.settings_object(result),
         about=about_run(result),
-        glossary=GLOSSARY if result.groups else "Brackets hold 95% intervals.",
+        glossary=GLOSSARY,
+        verdicts=verdict_grid({"": result.verdicts}),
     )
 
 
@@ -123,25 +121,35 @@ def threshold_report(result: Analysis, thresholds: Thresholds, details: bool = F
     """
     report, scale = run_report(result, thresholds), Scale.of(result)
     findings, answer = threshold_findings(thresholds, scale)
+    findings += caveats(thresholds.warnings)
     found = threshold_tables(thresholds, scale)
     first = [t for t in found if t.name == f"threshold-{answer}" or t.title == PREDICTIONS]
+    in_order = [*first, *(table for table in found if table not in first)]
 
     def extras() -> Extras:
+        sweep = sweep_plot(result, thresholds)
         if thresholds.seeds > 1:
-            return Extras({"Thresholds": found}, [sweep_plot(thresholds, scale)], {})
+            return Extras({"Thresholds": in_order}, [sweep], {})
         whole = report.extras()
-        rest = _unsaid(report.findings, thresholds.warnings)
+        the_run: list[Table | str] = [
+            *_unsaid(report.findings, findings),
+            *([whole.table] if whole.table else []),
+        ]
         others = {name: own for name, own in whole.sections.items() if name != "Thresholds"}
-        return whole._replace(sections={"Thresholds": found, "The run": rest, **others})
+        plots = [sweep, *(plot for plot in whole.plots if plot.name != sweep.name)]
+        return whole._replace(
+            sections={"Thresholds": in_order, "The run": the_run, **others}, plots=plots, table=None
+        )
 
     return replace(
         report,
         source=thresholds.source,
-        data={"findings": findings} | thresholds_object(thresholds),
+        data={"findings": findings} | thresholds_object(thresholds, scale),
         tables=_shown(first, {"": found}, details),
         findings=findings,
-        warnings=[*thresholds.warnings, *threshold_notes(thresholds)],
+        warnings=_unsaid([*thresholds.warnings, *thresholds.notes], findings),
         extras=extras,
+        verdicts=verdict_grid({"": thresholds.verdicts}),
     )
 
 
@@ -150,15 +158,10 @@ def write_report(result: Analysis, out_dir: str | Path, thresholds: Thresholds |
     return save_report(run_report(result, thresholds), Path(out_dir))
 
 
-def comparison_report(
-    found: Comparison, results: Sequence[Analysis], unit: str = "steps", details: bool = False
-) -> Report:
-    scale = Scale.of(results[0])
-    findings = comparison.comparison_findings(found, scale)
-    sections = {
-        name: _with_rows(own) for name, own in comparison.comparison_tables(found, scale, unit).items()
-    }
-    draw = partial(comparison.comparison_chart, found, scale)
+def comparison_report(found: Comparison, unit: str = "steps", details: bool = False) -> Report:
+    results, findings = found.results, comparison.comparison_findings(found)
+    sections = {name: _with_rows(own) for name, own in comparison.comparison_tables(found, unit).items()}
+    draw = partial(comparison.comparison_chart, found)
     plots = [
         Plot("comparison", "The runs side by side, net of drift and noise, with 95% intervals.", draw),
         Plot("comparison-uncorrected", "The runs by the definitions of Chang et al.", partial(draw, False)),
@@ -166,9 +169,9 @@ def comparison_report(
     abouts = [about_run(result) for result in results]
     return Report(
         "Runs side by side",
-        ", ".join(setup.label for setup in found.setups),
+        "; ".join(f"{setup.label} is {', '.join(setup.sources)}" for setup in found.setups),
         data={"findings": findings} | comparison.comparison_object(found),
-        tables=_shown(sections["Runs"][:1], sections, details),
+        tables=_shown(sections["Runs"][:2], sections, details),
         findings=findings,
         warnings=_unsaid(found.warnings, findings),
         extras=lambda: Extras(sections, plots, comparison.comparison_csv(found)),
@@ -176,4 +179,5 @@ def comparison_report(
         page=_COMPARISON_PAGE,
         about={key: text for key, text in abouts[0].items() if all(one.get(key) == text for one in abouts)},
         glossary=GLOSSARY,
+        verdicts=verdict_grid(found.verdicts),
     )

@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from analysis.report.overview import Overview
 from analysis.report.palette import GREY, PALETTE, styles
 from analysis.report.types import Chart, Line, Plot
 from analysis.report.wording import Scale
 from analysis.stats import curves
-from analysis.stats.results import Analysis, Estimate, Metrics
-from analysis.stats.summary_types import Band
-from analysis.stats.threshold import Thresholds
-from probes.log.types import EVAL_LOSS
+from analysis.stats.estimates import Band, Estimate
+from analysis.stats.results import Group, Metrics
+from analysis.stats.run import Analysis
+from analysis.threshold.answers import Thresholds
+from probes.log.types import EVAL_LOSS, regime_named
+from probes.measures import ACCURACY, LOGPROB, MEASURES, SPECIFIC, Measure
 
 Panels = dict[str, list[Line]]
 BLACK = PALETTE[-1]
@@ -54,7 +55,7 @@ def limits(panels: Mapping[str, Sequence[Line]], also: Sequence[float] = ()) -> 
 def _arm_styles(result: Analysis) -> dict[str, dict[str, Any]]:
     if result.log is None:
         return styles(group.arm for group in result.groups)
-    controls = {arm.name: {"colour": GREY} for arm in result.log.arms if arm.regime == "control"}
+    controls = {arm.name: {"colour": GREY} for arm in result.log.arms if regime_named(arm.regime).is_control}
     return styles(arm.name for arm in result.log.arms if arm.name not in controls) | controls
 
 
@@ -66,56 +67,68 @@ def _thinned_out(panels: Panels) -> Panels:
 
 
 def _against_steps(
-    view: Overview, panels: Panels, y_label: str, shares: bool, also: Sequence[float]
+    result: Analysis, panels: Panels, y_label: str, shares: bool, also: Sequence[float]
 ) -> Chart:
     """Add a row of ticks for each arm's injections, below the curves."""
-    log, looks = view.result.log, _arm_styles(view.result)
+    log, looks = result.log, _arm_styles(result)
     assert log is not None
     low, high = limits(panels, also)
     arm_of = {fact: arm.name for arm in log.arms for fact in arm.facts}
     steps = defaultdict(set)
-    for injection in log.injections if len(view.arms) <= len(PALETTE) else ():
+    for injection in log.injections if len(result.arms) <= len(PALETTE) else ():
         steps[arm_of.get(injection.fact)].add(injection.step)
     gap = 0.028 * (high - low)
     for own in panels.values():
-        for row, arm in enumerate(arm for arm in view.arms if steps[arm] and any(n.name == arm for n in own)):
+        for row, arm in enumerate(
+            arm for arm in result.arms if steps[arm] and any(n.name == arm for n in own)
+        ):
             x, colour = sorted(steps[arm]), looks[arm]["colour"]
             own.append(
                 Line(arm, x, [low - gap * row] * len(x), colour, marker="|", dash="", role="injections")
             )
-    floor = low - gap * sum(bool(steps[arm]) for arm in view.arms)
+    floor = low - gap * sum(bool(steps[arm]) for arm in result.arms)
     return Chart(_thinned_out(panels), "step", y_label, percent=shares, limits=(floor, high))
 
 
-def levels(view: Overview, measure: str) -> Chart | None:
+def _peak_mark(group: Group, statistic: str, colour: str) -> list[Line]:
+    """The value after the last encounter, which the verdicts rest on."""
+    if group.peak_read_at is None or not group.get(statistic).known:
+        return []
+    look = {"colour": colour, "dash": "", "marker": "D", "role": "after the last encounter"}
+    return [estimates(group.arm, [sum(group.peak_read_at) / 2], [group.get(statistic)], **look)]
+
+
+def levels(result: Analysis, measure: Measure) -> Chart | None:
     panels: Panels = defaultdict(list)
+    marks: Panels = defaultdict(list)
     chances: dict[str, dict[float, Line]] = defaultdict(dict)
-    looks, scale = _arm_styles(view.result), view.scale(measure)
-    for curve in (curve for curve in view.curves if curve.measure == measure):
-        look = looks[curve.arm] | ({} if len(curve.steps) > 1 else {"dash": "", "marker": "o"})
-        panels[curve.kind].append(_band(curve.arm, curve.steps, curve.level, **look))
-        if not math.isnan(curve.chance):
-            chances[curve.kind][round(curve.chance, 3)] = _level("chance", curve.steps, curve.chance)
-    for kind, lines in chances.items():
-        panels[kind] += lines.values()
-    return (
-        _against_steps(view, panels, scale.level_label, scale.is_share, [0] * scale.is_share)
-        if panels
-        else None
-    )
+    looks, scale = _arm_styles(result), Scale.of(result, measure)
+    for curve in (curve for curve in result.curves if curve.group.measure is measure):
+        group = curve.group
+        look = looks[group.arm] | ({} if len(curve.steps) > 1 else {"dash": "", "marker": "o"})
+        panels[group.kind].append(_band(group.arm, curve.steps, curve.level, **look))
+        marks[group.kind] += _peak_mark(group, "peak", look["colour"])
+        if not math.isnan(group.chance):
+            chances[group.kind][round(group.chance, 3)] = _level("chance", curve.steps, group.chance)
+    for kind, lines in panels.items():
+        lines += [*chances[kind].values(), *marks[kind]]
+    if not panels:
+        return None
+    return _against_steps(result, panels, scale.level_label, scale.is_share, [0] if scale.is_share else [])
 
 
-def gain(view: Overview, measure: str) -> Chart | None:
+def gain(result: Analysis, measure: Measure) -> Chart | None:
     panels: Panels = defaultdict(list)
-    looks, scale = _arm_styles(view.result), view.scale(measure)
-    own = [curve for curve in view.curves if curve.measure == measure and curve.arm in view.arms]
+    looks, scale = _arm_styles(result), Scale.of(result, measure)
+    own = [curve for curve in result.curves if curve.group.measure is measure and curve.group.injected]
     net = any(curve.gain for curve in own)
     for curve in own:
-        if len(curve.steps) > 1 and (band := curve.gain if net else curve.change):
-            panels[curve.kind].append(_band(curve.arm, curve.steps, band, **looks[curve.arm]))
-    what = {"logprob": "gain", "specific": "specific gain"}.get(measure, f"gain in {scale.name}")
-    label = what + ", net of controls" * net + f" ({scale.unit})" * (not scale.is_share)
-    return _against_steps(view, panels, label, scale.is_share, [0]) if panels else None
+        group, band = curve.group, curve.gain if net else curve.change
+        if len(curve.steps) > 1 and band:
+            panels[group.kind].append(_band(group.arm, curve.steps, band, **looks[group.arm]))
+            panels[group.kind] += _peak_mark(group, "peak_gain", looks[group.arm]["colour"])
+    label = f"{'net gain' if net else 'change'} in {scale.level_label}"
+    return _against_steps(result, panels, label, scale.is_share, [0]) if panels else None
 
 
 def forest(
@@ -136,39 +149,37 @@ def forest(
     return Chart(dict(panels), "", label, percent=percent, rows=rows, limits=span) if known else None
 
 
-def final_gain(view: Overview) -> Chart | None:
-    scale = view.scale()
-    cells = ((group.kind, group.arm, "", group.final_gain) for group in view.result.groups)
+def final_gain(result: Analysis) -> Chart | None:
+    scale = Scale.of(result)
+    cells = ((group.kind, group.arm, "", group.final_gain) for group in result.groups)
     return forest(cells, f"final gain in {scale.level_label}, net of controls", scale.is_share)
 
 
-def effectivity(view: Overview) -> Chart | None:
+def effectivity(result: Analysis) -> Chart | None:
     sides = {
         "corrected_effectivity": "corrected",
         "effectivity": "uncorrected",
         "control_effectivity": "controls",
     }
-    cells = (
-        (g.kind, g.arm, name, g.get(metric)) for g in view.result.groups for metric, name in sides.items()
-    )
-    return forest(cells, f"gain from one encounter ({view.scale().unit})", False)
+    cells = ((g.kind, g.arm, name, g.get(metric)) for g in result.groups for metric, name in sides.items())
+    return forest(cells, f"gain from one encounter ({Scale.of(result).unit})", False)
 
 
-def encounters(view: Overview) -> Chart | None:
-    groups = [group for group in view.result.groups if sum(e.known for e in group.raw.per_encounter) > 1]
-    looks, corrected = _arm_styles(view.result), all(group.corrected for group in groups)
+def encounters(result: Analysis) -> Chart | None:
+    groups = [group for group in result.groups if sum(e.known for e in group.raw.per_encounter) > 1]
+    looks, corrected = _arm_styles(result), all(group.corrected for group in groups)
     panels: Panels = defaultdict(list)
     for group in groups:
         found = (group.corrected if corrected and group.corrected else group.raw).per_encounter
         panels[group.kind].append(estimates(group.arm, range(1, len(found) + 1), found, **looks[group.arm]))
-    label = f"{'corrected ' * corrected}effectivity ({view.scale().unit})"
+    label = f"{'corrected ' if corrected else ''}effectivity ({Scale.of(result).unit})"
     return Chart(_thinned_out(panels), "encounter", label, limits=limits(panels, [0])) if panels else None
 
 
-def retainability(view: Overview, corrected: bool, weight_decay: bool) -> Chart | None:
+def retainability(result: Analysis, corrected: bool, weight_decay: bool) -> Chart | None:
     panels: Panels = defaultdict(list)
-    looks = _arm_styles(view.result)
-    for group in view.result.groups:
+    looks = _arm_styles(result)
+    for group in result.groups:
         if (fit := ((group.corrected if corrected else group.raw) or Metrics()).retention) is None:
             continue
         # The interval is known at round values of t, and its width is carried between them.
@@ -183,26 +194,26 @@ def retainability(view: Overview, corrected: bool, weight_decay: bool) -> Chart 
             Line(group.arm, fit.t, fit.values, low=low, high=high, **looks[group.arm]),
             Line(group.arm, ends, fitted, colour, dash="--", role="fitted line"),
         ]
-        if weight_decay and (left := curves.weight_decay(view.result, group, fit.t)) is not None:
+        if weight_decay and (left := curves.weight_decay(result.log, group, fit.t)) is not None:
             panels[group.kind].append(
                 Line(group.arm, fit.t, left, colour, dash=":", role="weight decay alone")
             )
     bottom, top = limits(panels, [0, 1])
-    label, span = f"{'corrected ' * corrected}retainability", (max(bottom, -1), min(top, 2))
+    label, span = f"{'corrected ' if corrected else ''}retainability", (max(bottom, -1), min(top, 2))
     return (
         Chart(_thinned_out(panels), "steps after the last peak", label, True, limits=span) if panels else None
     )
 
 
-def doses(view: Overview) -> Chart | None:
-    if not view.doses:
+def doses(result: Analysis) -> Chart | None:
+    if not result.doses:
         return None
     panels: Panels = defaultdict(list)
-    scale, first = view.scale(), view.doses[0]
-    looks = styles(series.regime for series in view.doses)
-    chances = {o.kind: o.chance for o in view.outcomes() if o.arm in view.arms and not math.isnan(o.chance)}
-    ticks = sorted({point.copies for series in view.doses for point in series.points} - {0})
-    for series in view.doses:
+    scale, first = Scale.of(result), result.doses[0]
+    looks = styles(series.regime for series in result.doses)
+    chances = {group.kind: group.chance for group in result.groups if not math.isnan(group.chance)}
+    ticks = sorted({point.copies for series in result.doses for point in series.points} - {0})
+    for series in result.doses:
         look, shown = looks[series.regime], [point for point in series.points if point.copies]
         panels[series.kind] += [
             estimates(series.regime, [p.copies for p in shown], [p.value for p in shown], dash="", **look),
@@ -223,14 +234,14 @@ def doses(view: Overview) -> Chart | None:
     )
 
 
-def sweep(found: Thresholds | None, scale: Scale) -> Chart | None:
+def sweep(result: Analysis, found: Thresholds | None) -> Chart | None:
     if found is None or not found.sweeps:
         return None
     panels: Panels = defaultdict(list)
     fair = {one.regime for one in found.sweeps if one.comparable}
     sweeps = [one for one in found.sweeps if one.comparable or one.regime not in fair]
     counted = len({one.times for one in sweeps}) > 1
-    names = [one.regime + f", {one.times} times" * bool(counted and one.times) for one in sweeps]
+    names = [f"{one.regime}, {one.times} times" if counted and one.times else one.regime for one in sweeps]
     looks = styles(names)
     for name, one in zip(names, sweeps, strict=True):
         x, look = [point.interval for point in one.points], looks[name]
@@ -242,7 +253,8 @@ def sweep(found: Thresholds | None, scale: Scale) -> Chart | None:
     ticks = sorted({point.interval for one in sweeps for point in one.points})
     for lines in panels.values():
         lines.append(_level("counts as learned", ticks, found.gain))
-    label = "accuracy left" if scale.is_share else f"gain left ({scale.unit})"
+    scale = Scale.of(result, MEASURES[found.measure])
+    label = f"{scale.name} left" if scale.is_share else f"gain left in {scale.level_label}"
     return Chart(
         dict(panels),
         "interval in steps",
@@ -254,13 +266,13 @@ def sweep(found: Thresholds | None, scale: Scale) -> Chart | None:
     )
 
 
-def sweep_plot(found: Thresholds | None, scale: Scale) -> Plot:
+def sweep_plot(result: Analysis, found: Thresholds | None) -> Plot:
     caption = "What is left one interval after the last encounter: measured, and predicted from one arm."
-    return Plot("sweep", caption, partial(sweep, found, scale))
+    return Plot("sweep", caption, partial(sweep, result, found))
 
 
-def loss(view: Overview) -> Chart | None:
-    if (log := view.result.log) is None:
+def loss(result: Analysis) -> Chart | None:
+    if (log := result.log) is None:
         return None
     panels: Panels = defaultdict(list)
     for column, name, colour in (
@@ -274,68 +286,76 @@ def loss(view: Overview) -> Chart | None:
     return Chart(dict(panels), "step", "nats per token") if panels else None
 
 
-def measurements(view: Overview) -> Chart | None:
+def measurements(result: Analysis) -> Chart | None:
     """Draw each measurement of up to as many numbers as there are colours, one line a number."""
     panels = {
         name: [
-            Line(f"index {number}" * (values[0].size > 1), steps, line, PALETTE[number], marker="o")
+            Line(f"index {number}" if values[0].size > 1 else "", steps, line, PALETTE[number], marker="o")
             for number, line in enumerate(values.reshape(len(steps), -1).T)
         ]
-        for name, (steps, values) in (view.result.log.measurements if view.result.log else {}).items()
+        for name, (steps, values) in (result.log.measurements if result.log else {}).items()
         if name != EVAL_LOSS and values[0].size <= len(PALETTE)
     }
     return Chart(panels, "step", "") if panels else None
 
 
-def run_plots(view: Overview, found: Thresholds | None, weight_decay: bool) -> list[Plot]:
-    measure = view.result.settings.measure
-    other = "logprob" if measure == "accuracy" else measure
-    bands = (
-        "Bands are 95% intervals." if len(view.arms) <= len(PALETTE) else "The intervals are in curves.csv."
-    )
+def run_plots(result: Analysis, found: Thresholds | None, weight_decay: bool) -> list[Plot]:
+    """The first shows the verdicts' evidence."""
+    measure = result.measure
+    other = LOGPROB if measure is ACCURACY else measure  # accuracy's levels have a figure of their own
+    few = len(result.arms) <= len(PALETTE)
+    bands = "Bars and bands are 95% intervals." if few else "The intervals are in curves.csv."
     plots: dict[str, tuple[str, Callable[[], Any]]] = {
-        "accuracy": (
+        ACCURACY.name: (
             f"The share of probes whose target is likelier than every wrong choice. {bands}",
-            partial(levels, view, "accuracy"),
+            partial(levels, result, ACCURACY),
+        ),
+        SPECIFIC.name: (
+            f"The part of the gain that belongs to the fact: it does not follow other facts' inputs. {bands}",
+            partial(gain, result, SPECIFIC),
+        ),
+        "gain": (
+            f"The mean change in {measure.label} since the first step. {bands}",
+            partial(gain, result, measure),
         ),
         "doses": (
             "The final value against the copies of each fact, with 95% intervals and a fitted rising curve.",
-            partial(doses, view),
+            partial(doses, result),
         ),
         "final-gain": (
             "The gain at the last step, with 95% intervals.",
-            lambda: final_gain(view) if len(view.arms) > len(PALETTE) else None,
-        ),
-        "gain": (
-            f"The mean change in {view.scale().name} since the first step. {bands}",
-            partial(gain, view, measure),
-        ),
-        "specific": (
-            f"The part of the gain that belongs to the fact: it does not follow other facts' inputs. {bands}",
-            lambda: gain(view, "specific") if measure != "specific" else None,
+            lambda: None if few else final_gain(result),
         ),
         "levels": (
-            f"The mean {view.scale(other).name} of every arm, with nothing subtracted. {bands}",
-            partial(levels, view, other),
+            f"The mean {other.label} of every arm, with nothing subtracted. {bands}",
+            partial(levels, result, other),
         ),
         "effectivity": (
             "The gain from one encounter, with 95% intervals. The controls show what noise and drift alone give.",
-            partial(effectivity, view),
+            partial(effectivity, result),
         ),
-        "encounters": (f"The gain from each encounter. {bands}", partial(encounters, view)),
+        "encounters": (f"The gain from each encounter. {bands}", partial(encounters, result)),
         "retainability-corrected": (
             "The share of the gain that is left, net of drift and of the bias of a maximum.",
-            partial(retainability, view, True, weight_decay),
+            partial(retainability, result, True, weight_decay),
         ),
         "retainability": (
             "The share of the gain that is left, as Chang et al. define it.",
-            partial(retainability, view, False, weight_decay),
+            partial(retainability, result, False, weight_decay),
         ),
-        "sweep": sweep_plot(found, view.scale())[1:],
-        "loss": ("If the loss on other text moves much, so does every probe.", partial(loss, view)),
-        "measurements": ("The run's own measurements, each on its own steps.", partial(measurements, view)),
+        "sweep": sweep_plot(result, found)[1:],
+        "loss": ("If the loss on other text moves much, so does every probe.", partial(loss, result)),
+        "measurements": ("The run's own measurements, each on its own steps.", partial(measurements, result)),
     }
+    first = ACCURACY.name
+    if result.verdicts:
+        shown = result.verdicts[0].shown.measure
+        first = shown.name if shown.name in plots else "gain"
     # With many arms these are slow to draw, and too crowded to read.
-    crowded = ("specific", "levels", "effectivity", "encounters", "retainability")
-    left_out = crowded if len(view.arms) > MANY_ARMS else ()
-    return [Plot(name, *parts) for name, parts in plots.items() if name not in left_out]
+    crowded = {SPECIFIC.name, "levels", "effectivity", "encounters", "retainability"}
+    left_out = crowded if len(result.arms) > MANY_ARMS else set()
+    return [
+        Plot(name, *plots[name])
+        for name in dict.fromkeys([first, *plots])
+        if name == first or name not in left_out
+    ]

@@ -1,85 +1,93 @@
 """A comparison of runs as sentences, tables, a figure and plain data."""
 
 import json
-import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 from analysis.report.charts import forest
-from analysis.report.export import FORMAT_VERSION, contrast_rows, flat, plain
-from analysis.report.findings import leader_sentences, leading
-from analysis.report.tables import SIDES, contrast_table, filled, marked, names, ranking_table
+from analysis.report.export import FORMAT_VERSION, contrast_rows, flat, flat_fields, plain, warnings_object
+from analysis.report.findings import caveats
+from analysis.report.tables import SIDES, contrast_table, filled, lost_table, marked, names, ranking_table
 from analysis.report.types import Chart, Row, Table
-from analysis.report.wording import NONE, Scale, amount, counted, interval, listed
+from analysis.report.verdicts import verdict_rows
+from analysis.report.wording import NONE, Scale, amount, interval, listed
 from analysis.stats.comparison import Comparison
-from analysis.stats.results import CONTRASTED, Contrast, Estimate
+from analysis.stats.estimates import Estimate
+from analysis.stats.results import CONTRASTED, ESTIMATORS, GAINS, Group
+
+# How a finding says that the first is above the second, or below it.
+VERBS = {
+    "final_gain": ("ends higher than", "ends lower than"),
+    "change": ("changes more upwards than", "changes more downwards than"),
+    "peak_gain": ("peaks higher than", "peaks lower than"),
+    "effectivity": ("gains more per encounter than", "gains less per encounter than"),
+    "decay_constant": ("forgets faster than", "forgets more slowly than"),
+}
+FITTED = ("effectivity", "decay_constant", "intercept", "x_intercept_log10_steps", "x_intercept_log10_tokens")
+COLUMNS = ("control_effectivity", *FITTED, *(f"corrected_{name}" for name in FITTED), *GAINS, "change")
 
 
 def _spelled(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _negated(found: Estimate) -> Estimate:
-    return Estimate(-found.value, -found.high, -found.low)
+def _labelled_groups(found: Comparison) -> list[tuple[str, Group]]:
+    return [(label, group) for label, groups in found.groups.items() for group in groups]
 
 
-def _tally(contrasts: Sequence[Contrast], metric: str, more: str, less: str) -> str | None:
-    gaps = [
-        item.difference for item in contrasts if item.metric == metric and not math.isnan(item.difference.low)
-    ]
-    counts = {
-        more: sum(bool(gap.positive) for gap in gaps),
-        less: sum(bool(_negated(gap).positive) for gap in gaps),
-    }
-    clear = [f"{words} in {n} of {counted(len(gaps), 'group')}" for words, n in counts.items() if n]
-    return " and ".join(clear) or None
+def _clear_differences(found: Comparison, scale: Scale) -> Iterator[str]:
+    """One sentence for each pair and way of differing, with every group in which it is clear."""
+    places = defaultdict(list)
+    for label, item in found.clear_differences:
+        metric, below = item.metric.removeprefix("corrected_"), item.difference.value < 0
+        gap = item.difference.scaled(-1 if below else 1)
+        size = interval(gap) if metric == "decay_constant" else scale.said(gap)
+        opening = f"Within '{label}', '{item.first}'" if label else f"'{item.first}'"
+        places[f"{opening} {VERBS[metric][below]} '{item.second}'"].append(f"on {item.within} by {size}")
+    for claim, own in places.items():
+        yield f"{claim} in {scale.name}: {'; '.join(own)}."
 
 
-def _against_first(found: Comparison) -> Iterator[str]:
-    side = "corrected_" * any(item.metric.startswith("corrected_") for item in found.contrasts)
-    first, *others = (setup.label for setup in found.setups)
-    for label in others:
-        own = [item for item in found.contrasts if item.first == label]
-        parts = [
-            _tally(own, "final_gain", "ends higher", "ends lower"),
-            _tally(own, "peak_gain", "peaks higher", "peaks lower"),
-            _tally(own, f"{side}effectivity", "gains more per encounter", "gains less per encounter"),
-            _tally(own, f"{side}decay_constant", "forgets faster", "forgets more slowly"),
-        ]
-        if own:
-            yield f"Against '{first}', '{label}' {'; '.join(filter(None, parts)) or 'clearly differs in no group'}."
+def _watched(found: Comparison, scale: Scale) -> Iterator[str]:
+    """What the first run shows anyway is no effect of what the others did differently."""
+    groups = {(label, f"{group.arm}, {group.kind}"): group for label, group in _labelled_groups(found)}
+    for item in [item for item in found.contrasts if item.metric == "change"][:4]:
+        own, base = (
+            scale.gain(groups[label, item.within].get("change")) for label in (item.first, item.second)
+        )
+        verdict = "is clear" if found.test.sign(item.difference) else "could be chance"
+        yield (
+            f"The {scale.name} of the watched facts ({item.within}) changes by {own} in '{item.first}', and by {base} "
+            f"in '{item.second}'. The difference, {scale.said(item.difference)}, {verdict}."
+        )
 
 
-def _within_pools(found: Comparison, scale: Scale) -> Iterator[str]:
-    """Name each pool's clear differences between arms, on its first kind of probe."""
-    for setup in (setup for setup in found.setups if len(setup.sources) > 1):
-        kind = next((group.kind for group in found.groups if group.label == setup.label), None)
-        clear = [
-            f"'{item.first}' ends above '{item.second}' by {scale.said(item.difference)}"
-            if item.difference.positive
-            else f"'{item.second}' ends above '{item.first}' by {scale.said(_negated(item.difference))}"
-            for item in found.inner_contrasts.get(setup.label, ())
-            if (item.metric, item.within) == ("final_gain", kind)
-            and (item.difference.positive or _negated(item.difference).positive)
-        ]
-        arms = f" On its {kind} probes, {listed(clear)}." if clear else ""
-        yield f"'{setup.label}' pools {len(setup.sources)} runs.{arms}"
-
-
-def comparison_findings(found: Comparison, scale: Scale) -> list[str]:
-    # A lead in log probability may be one of familiarity, and a comparison does not consult the foils.
-    sentences = list(leader_sentences(found.rankings, scale, "run", knows=found.measure != "logprob"))
+def comparison_findings(found: Comparison) -> list[str]:
+    scale = Scale.of(found.results[0])
+    sentences = list(_clear_differences(found, scale))
+    if len(found.setups) > 1 and all(label for label, _ in found.clear_differences):
+        compared = bool(found.contrasts or any(len(ranking.standings) > 1 for ranking in found.rankings))
+        sentences.insert(
+            0,
+            f"The runs do not clearly differ in {scale.name}."
+            if compared
+            else "The runs share no group to compare.",
+        )
+    sentences += _watched(found, scale)
     if found.differences:
-        sentences.append(f"The runs differ in {listed(list(found.differences), 6)}.")
-    sentences += [*_against_first(found), *_within_pools(found, scale)]
-    return sentences + [warning for warning in found.warnings if "one seed" in warning]
+        sentences.append(f"What sets the runs apart: {listed(list(found.differences), 6)}.")
+    for setup in found.setups:
+        if len(setup.sources) > 1:
+            sentences.append(f"'{setup.label}' pools {len(setup.sources)} runs.")
+    return [*sentences, *caveats(found.warnings)] or ["There is only one run, and so nothing to compare."]
 
 
 def runs_table(found: Comparison, scale: Scale) -> Table:
     """Each run with the settings that set it apart, the highest first."""
     table = Table("Runs", ["run"], [[setup.label] for setup in found.setups], name="runs")
     if found.rankings:
-        table = ranking_table(leading(found.rankings), scale, "run")
+        table = ranking_table(found.rankings, scale, "run")
     seeds = {setup.label: len(setup.sources) for setup in found.setups}
     settings = dict(list(found.differences.items())[:3])
     rows = [
@@ -89,95 +97,109 @@ def runs_table(found: Comparison, scale: Scale) -> Table:
     return table._replace(columns=["run", "seeds", *settings, *table.columns[1:]], rows=rows)
 
 
-def comparison_tables(found: Comparison, scale: Scale, unit: str) -> dict[str, list[Table]]:
+def _sources_table(found: Comparison) -> Table:
     def size(value: float | None) -> str:
         return NONE if value is None else amount(value)
 
-    labels = [setup.label for setup in found.setups]
-    setups = [
-        [
-            setup.label,
-            str((about := setup.description)["model"] or NONE),
+    rows = []
+    for setup in found.setups:
+        about = setup.description
+        model = (
+            str(about["model"] or NONE),
             size(about["parameters"]),
             str(about["revision"] or about["first_step"] or NONE),
-            size(about["batch_size"]),
-            size(about["tokens_per_step"]),
-        ]
-        for setup in found.setups
-    ]
-    differing = [
-        [key, label, _spelled(own.get(label))] for key, own in found.differences.items() for label in labels
-    ]
-    order = list(dict.fromkeys((group.arm, group.kind) for group in found.groups))
-    groups = sorted(found.groups, key=lambda group: order.index((group.arm, group.kind)))
-    metrics = []
-    for side, prefix in (("corrected", "corrected_"), ("raw", "")):
-        shown = {"final_gain": "final gain"} if prefix else {}
-        shown |= {f"{prefix}effectivity": "effectivity"} | (
-            {} if prefix else {"control_effectivity": "controls"}
         )
-        shown |= {f"{prefix}decay_constant": "decay constant"}
-        crossing = f"{prefix}x_intercept_log10_{unit}"
-        rows = [
+        rows.append(
             [
-                *names(g),
-                g.label,
-                *(scale.gain(g.metrics[name]) for name in shown),
-                interval(g.metrics[crossing], 1),
+                setup.label,
+                ", ".join(setup.sources),
+                *model,
+                size(about["batch_size"]),
+                size(about["tokens_per_step"]),
             ]
-            for g in groups
-            if any(g.metrics[name].known for name in shown)
+        )
+    columns = ["run", "logs", "model", "size", "stage", "batch", "tokens per step"]
+    return filled(Table("Which log is which", columns, rows, name="logs"))
+
+
+def _metrics_table(groups: list[tuple[str, Group]], scale: Scale, side: str, unit: str) -> Table:
+    prefix = ESTIMATORS[side]
+    shown = {"final_gain": "final gain", "corrected_effectivity": "effectivity"}
+    if not prefix:
+        shown = {"change": "change", "effectivity": "effectivity", "control_effectivity": "controls"}
+    shown[f"{prefix}decay_constant"] = "decay constant"
+    rows = [
+        [
+            *names(g),
+            label,
+            *(scale.gain(g.get(name)) for name in shown),
+            interval(g.get(f"{prefix}x_intercept_log10_{unit}"), 1),
         ]
-        columns = ["arm", "kind", "run", *shown.values(), "x-intercept"]
-        note = f"Gains are in {scale.unit}, and x-intercepts in log10 {unit}. {marked(groups)}".strip()
-        metrics.append(filled(Table(f"Each group, {SIDES[side]}", columns, rows, note, f"comparison-{side}")))
-    falls = [
-        [*names(g), g.label, scale.gain(g.metrics["peak_gain"]), scale.gain(g.metrics["lost"])]
-        for g in groups
-        if g.metrics["peak_gain"].known
+        for label, g in groups
+        if any(g.get(name).known for name in shown)
     ]
-    title = "Each group's gain at its last peak, and what it has lost by the end"
-    peaks = Table(title, ["arm", "kind", "run", "peak gain", "lost"], falls, f"In {scale.unit}.")
-    between = [
-        contrast_table(found.contrasts, scale, f"Each run minus '{labels[0]}'", way) for way in (True, False)
+    columns = ["arm", "kind", "run", *shown.values(), "x-intercept"]
+    note = f"Gains are in {scale.unit}, and x-intercepts in log10 {unit}. {marked([g for _, g in groups])}".strip()
+    return filled(Table(f"Each group, {SIDES[side]}", columns, rows, note, f"comparison-{side}"))
+
+
+def comparison_tables(found: Comparison, unit: str) -> dict[str, list[Table]]:
+    scale, sides, first = Scale.of(found.results[0]), ("corrected", "raw"), found.setups[0].label
+    differing = [
+        [key, label, _spelled(value)]
+        for key, own in found.differences.items()
+        for label, value in own.items()
     ]
-    inner = [
-        contrast_table(own, scale, f"Within '{label}', over its seeds", way)
-        for label, own in found.inner_contrasts.items()
-        for way in (True, False)
+    order = list(dict.fromkeys((group.arm, group.kind) for _, group in _labelled_groups(found)))
+    groups = sorted(_labelled_groups(found), key=lambda pair: order.index((pair[1].arm, pair[1].kind)))
+    contrasts = [
+        contrast_table(found.contrasts, scale, f"Each run minus '{first}'", side, "differences")
+        for side in sides
     ]
-    described = filled(Table("Models", ["run", "model", "size", "stage", "batch", "tokens per step"], setups))
+    for number, (label, own) in enumerate(found.inner_contrasts.items(), 1):
+        contrasts += [
+            contrast_table(own, scale, f"Within '{label}', over its seeds", side, f"within-{number}")
+            for side in sides
+        ]
     return {
         "Runs": [
             runs_table(found, scale),
-            Table("Settings that differ", ["setting", "run", "value"], differing),
-        ]
-        + [described] * (len(described.columns) > 1),
-        "Groups": [*metrics, between[0]],
-        "Details": [peaks, between[1], *inner],
+            _sources_table(found),
+            Table("Settings that differ", ["setting", "run", "value"], differing, name="settings"),
+        ],
+        "Groups": [
+            *(_metrics_table(groups, scale, side, unit) for side in sides),
+            lost_table(groups, scale)._replace(name="comparison-lost"),
+        ],
+        "Contrasts": contrasts,
     }
 
 
-def comparison_chart(found: Comparison, scale: Scale, corrected: bool = True) -> Chart | None:
-    way, prefix = ("corrected", "corrected_") if corrected else ("uncorrected", "")
-    titles = {"final_gain": "final gain"} if corrected else {}
+def comparison_chart(found: Comparison, corrected: bool = True) -> Chart | None:
+    scale, prefix = Scale.of(found.results[0]), "corrected_" if corrected else ""
+    titles = {"final_gain": "final gain"} if corrected else {"change": "change"}
     titles |= {f"{prefix}effectivity": "effectivity", f"{prefix}decay_constant": "decay constant"}
     cells = (
-        (title, f"{group.arm}, {group.kind}", group.label, group.metrics[metric])
+        (title, f"{group.arm}, {group.kind}", label, group.get(metric))
         for metric, title in titles.items()
-        for group in found.groups
+        for label, group in _labelled_groups(found)
     )
-    label = f"{way} values" + f"; gains in {scale.unit}" * (not scale.is_share)
-    return forest(cells, label, scale.is_share, shared=False)
+    return forest(
+        cells,
+        f"{'corrected' if corrected else 'uncorrected'} {scale.level_label}",
+        scale.is_share,
+        shared=False,
+    )
 
 
 def _group_rows(found: Comparison) -> list[Row]:
-    described = {setup.label: setup.description for setup in found.setups}
+    setups = {setup.label: setup for setup in found.setups}
     return [
-        {key: getattr(group, key) for key in ("label", "arm", "regime", "kind", "runs", "distinguishable")}
-        | described[group.label]
-        | {key: value for name, item in group.metrics.items() for key, value in flat(name, item).items()}
-        for group in found.groups
+        {"label": label, "arm": g.arm, "regime": g.regime, "kind": g.kind}
+        | {"runs": len(setups[label].sources), "distinguishable": g.distinguishable}
+        | setups[label].description
+        | flat_fields({name: g.get(name) for name in COLUMNS})
+        for label, g in _labelled_groups(found)
     ]
 
 
@@ -189,11 +211,11 @@ def _inner_rows(found: Comparison) -> list[Row]:
 
 def comparison_csv(found: Comparison) -> dict[str, list[Row]]:
     gaps = {(item.first, item.within, item.metric): item.difference for item in found.contrasts}
-    rows = _group_rows(found)
+    rows, sources = _group_rows(found), {setup.label: setup.sources for setup in found.setups}
     for row in rows:
-        row["measure"] = found.measure
+        row |= {"measure": found.measure, "logs": ", ".join(sources[row["label"]])}
         row |= {f"setting:{key}": _spelled(own.get(row["label"])) for key, own in found.differences.items()}
-        for metric in CONTRASTED:
+        for metric in (*CONTRASTED, "change"):
             gap = gaps.get((row["label"], f"{row['arm']}, {row['kind']}", metric), Estimate())
             row |= flat(f"{metric}_difference", gap)
     between = [{"label": None} | row for row in contrast_rows(found.contrasts)]
@@ -202,8 +224,22 @@ def comparison_csv(found: Comparison) -> dict[str, list[Row]]:
 
 def comparison_object(found: Comparison) -> Row:
     return plain(
-        {"format_version": FORMAT_VERSION, "measure": found.measure, "runs": found.setups}
-        | {"differences": found.differences, "rankings": found.rankings, "groups": _group_rows(found)}
-        | {"contrasts": contrast_rows(found.contrasts), "inner_contrasts": _inner_rows(found)}
-        | {"warnings": found.warnings}
+        {
+            "verdicts": [
+                {"label": label} | row for label, own in found.verdicts.items() for row in verdict_rows(own)
+            ],
+            "clear_differences": [
+                {"label": label} | contrast_rows([item])[0] for label, item in found.clear_differences
+            ],
+            "format_version": FORMAT_VERSION,
+            "measure": found.measure,
+            "unit": Scale.of(found.results[0]).unit,
+            "runs": found.setups,
+            "differences": found.differences,
+            "rankings": found.rankings,
+            "groups": _group_rows(found),
+            "contrasts": contrast_rows(found.contrasts),
+            "inner_contrasts": _inner_rows(found),
+            **warnings_object(found.warnings),
+        }
     )

@@ -1,20 +1,22 @@
 """An analysis as plain data: the JSON object, and tidy CSV tables."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
-from analysis.report.overview import Overview
 from analysis.report.types import Row
-from analysis.stats.results import Analysis, Contrast, Estimate, Group, Metrics
+from analysis.report.verdicts import verdict_rows
+from analysis.stats.curves import fact_values
+from analysis.stats.estimates import Estimate
+from analysis.stats.results import ESTIMATORS, GAINS, METRICS, Contrast, Group, Metrics, table_rows
+from analysis.stats.run import Analysis
+from probes.choices import Choices
+from probes.log.notices import Notice
 
 FORMAT_VERSION = 1
-FIT_METRICS = ("decay_constant", "intercept", "r_squared", "x_intercept_log10_steps", "decades_beyond_data")
-SIDES = ("raw", "control", "corrected")
-GAINS = ("final_gain", "peak_gain", "lost")
 LARGEST_MEASUREMENT = 1000  # numbers a step; a larger one stays in the log
 
 
@@ -37,21 +39,26 @@ def flat(name: str, item: Estimate) -> Row:
     return {name: item.value, f"{name}_low": item.low, f"{name}_high": item.high}
 
 
-def flat_fields(record: Any) -> Row:
-    """A dataclass as one row of a table."""
+def flat_fields(record: Row) -> Row:
     row: Row = {}
-    for name, value in vars(record).items():
+    for name, value in record.items():
         row |= flat(name, value) if isinstance(value, Estimate) else {name: value}
     return row
 
 
-def estimates(result: Analysis, group: Group, metrics: Metrics) -> dict[str, Estimate]:
-    found = {name: metrics.get(name) for name in ("effectivity", *FIT_METRICS)}
-    return found | {"x_intercept_log10_tokens": result.in_tokens(found["x_intercept_log10_steps"], group)}
+def warnings_object(warnings: Sequence[Notice]) -> Row:
+    return {"warnings": list(warnings), "warning_codes": [warning.code for warning in warnings]}
 
 
-def _metrics_object(result: Analysis, group: Group, metrics: Metrics) -> Row:
-    found, fit = estimates(result, group, metrics), metrics.retention
+def _estimates(group: Group, estimator: str) -> dict[str, Estimate]:
+    return {name: group.get(ESTIMATORS[estimator] + name) for name in METRICS}
+
+
+def _metrics_object(group: Group, estimator: str) -> Row | None:
+    metrics: Metrics | None = getattr(group, estimator)
+    if metrics is None:
+        return None
+    found, fit = _estimates(group, estimator), metrics.retention
     intervals: Row = {name: [item.low, item.high] for name, item in found.items()}
     intervals["effectivity_per_encounter"] = [[item.low, item.high] for item in metrics.per_encounter]
     intervals["retainability"] = {t: [item.low, item.high] for t, item in fit.at.items()} if fit else {}
@@ -85,13 +92,32 @@ def _identity(group: Group) -> Row:
     return {name: getattr(group, name) for name in names}
 
 
-def _group_object(result: Analysis, group: Group) -> Row:
+def _group_object(group: Group) -> Row:
     return (
         _identity(group)
-        | {name: getattr(group, name) for name in ("peak_step", *GAINS, "forgetting", "copies", "notes")}
-        | _metrics_object(result, group, group.raw)
-        | {side: (own := getattr(group, side)) and _metrics_object(result, group, own) for side in SIDES[1:]}
+        | {
+            name: getattr(group, name)
+            for name in ("peak_step", "peak_read_at", *GAINS, "forgetting", "copies", "notes")
+        }
+        | (_metrics_object(group, "raw") or {})
+        | {estimator: _metrics_object(group, estimator) for estimator in ("control", "corrected")}
     )
+
+
+def _outcomes(result: Analysis) -> list[Row]:
+    return [
+        {
+            "arm": g.arm,
+            "regime": g.regime,
+            "kind": g.kind,
+            "measure": g.measure.name,
+            "facts": g.facts,
+            "probes": g.probes,
+        }
+        | {name: g.get(name) for name in ("start", "end", "change")}
+        | {"gain": g.final_gain, "chance": g.chance}
+        for g in (result.table if result.log else ())
+    ]
 
 
 def contrast_rows(contrasts: Iterable[Contrast]) -> list[Row]:
@@ -104,19 +130,6 @@ def settings_object(result: Analysis) -> Row:
     return asdict(result.settings) | ({"span": log.span, "reduce": log.reduce} if log else {})
 
 
-def summary_object(view: Overview) -> Row:
-    """Return what `analyze --json` prints beside the analysis itself."""
-    summary = view.summary
-    doses = [
-        vars(series) | {"status": status(series.needed, "below_range", "above_range")}
-        for series in view.doses
-    ]
-    return plain(
-        {"rankings": summary.rankings, "knowledge": summary.shares, "outcomes": summary.outcomes}
-        | {"median_ranks": summary.ranks, "held_out_loss": summary.held_out_loss, "doses": doses}
-    )
-
-
 def status(found: Estimate, zero: str, infinite: str) -> str:
     """JSON has no infinity, so say in words what a null or a 0 stands for."""
     return "none" if math.isnan(found.value) else {0: zero, math.inf: infinite}.get(found.value, "found")
@@ -124,23 +137,37 @@ def status(found: Estimate, zero: str, infinite: str) -> str:
 
 def analysis_object(result: Analysis) -> Row:
     splits = [
-        {
-            "by": split.by,
-            "description": split.description,
-            "groups": [_group_object(result, group) for group in split.groups],
-            "contrasts": contrast_rows(split.contrasts),
-        }
+        vars(split)
+        | {"groups": list(map(_group_object, split.groups)), "contrasts": contrast_rows(split.contrasts)}
         for split in result.splits
     ]
+    ranks = [
+        {
+            "arm": g.arm,
+            "kind": g.kind,
+            "start": g.get("median_rank_start").value,
+            "end": g.get("median_rank_end"),
+        }
+        for g in result.table
+        if g.get("median_rank_end").known
+    ]
+    doses = [vars(own) | {"status": status(own.needed, "below_range", "above_range")} for own in result.doses]
     return plain(
         {
+            "verdicts": verdict_rows(result.verdicts),
             "format_version": FORMAT_VERSION,
             "source": result.source,
             "settings": settings_object(result),
-            "warnings": result.warnings,
-            "groups": [_group_object(result, group) for group in result.groups],
+            **warnings_object(result.warnings),
+            "groups": list(map(_group_object, result.groups)),
             "contrasts": contrast_rows(result.contrasts),
             "splits": splits,
+            "rankings": result.rankings,
+            "knowledge": result.shares,
+            "outcomes": _outcomes(result),
+            "median_ranks": ranks,
+            "held_out_loss": result.held_out_loss,
+            "doses": doses,
         }
     )
 
@@ -148,7 +175,7 @@ def analysis_object(result: Analysis) -> Row:
 def _sides(result: Analysis) -> Iterator[tuple[Group, Row, Metrics]]:
     for by, groups in [(None, result.groups), *((split.by, split.groups) for split in result.splits)]:
         for group in groups:
-            for side in SIDES:
+            for side in ESTIMATORS:
                 if metrics := getattr(group, side):
                     names = {"arm": group.arm, "regime": group.regime, "kind": group.kind}
                     yield group, names | {"by": by, "stratum": group.stratum, "measure": side}, metrics
@@ -157,17 +184,18 @@ def _sides(result: Analysis) -> Iterator[tuple[Group, Row, Metrics]]:
 def _group_rows(result: Analysis) -> Iterator[Row]:
     for group, names, metrics in _sides(result):
         row = names | _identity(group) | {"last_t": metrics.retention and metrics.retention.last_t}
-        for name, item in estimates(result, group, metrics).items():
-            row |= flat(name, item)
+        row |= flat_fields(_estimates(group, names["measure"]))
         for name in ("effectivity", "retainability"):
             row |= {f"{name}_{key}": n for key, n in asdict(getattr(metrics, f"{name}_filter")).items()}
-        for name in GAINS:
-            row |= flat(name, group.get(name))
-        yield row | {
-            "forgetting": group.forgetting,
-            "copies": group.copies,
-            "scored_as": result.settings.measure,
-        }
+        row |= flat_fields({name: group.get(name) for name in GAINS})
+        yield row | {"forgetting": group.forgetting, "copies": group.copies, "scored_as": group.measure.name}
+
+
+def _estimate_rows(result: Analysis) -> Iterator[Row]:
+    for row in table_rows(result.table):
+        names = row._asdict()
+        if (found := names.pop("estimate")).known or not math.isnan(found.low):
+            yield names | {"value": found.value, "low": found.low, "high": found.high}
 
 
 def _encounter_rows(result: Analysis) -> Iterator[Row]:
@@ -209,17 +237,26 @@ def probe_rows(result: Analysis) -> list[Row]:
         for name in measured if group.per_probe else ():
             for column, value in zip(group.per_probe["column"], group.per_probe[name].tolist(), strict=True):
                 rows[column][name] = value
+    for name, step in {"initial_pick": 0, "final_pick": -1}.items() if log.choice_logprob is not None else ():
+        places = Choices(log.probes).picked(np.asarray(log.choice_logprob)[step])
+        for row, probe, place in zip(rows, log.probes, places, strict=True):
+            row[name] = probe.choices[place] if place >= 0 else None
     return rows
 
 
-def _curve_rows(view: Overview) -> Iterator[Row]:
+def _curve_rows(result: Analysis) -> Iterator[Row]:
     keys = ("value", "low", "high", "gain", "gain_low", "gain_high")
-    for curve in view.curves:
-        names = {"arm": curve.arm, "kind": curve.kind, "measure": curve.measure}
+    for curve in result.curves:
+        names = {"arm": curve.group.arm, "kind": curve.group.kind, "measure": curve.group.measure.name}
         unknown = [np.full(len(curve.steps), np.nan)] * 3
         columns = [*vars(curve.level).values(), *(vars(curve.gain).values() if curve.gain else unknown)]
         for step, values in zip(curve.steps.tolist(), np.transpose(columns).tolist(), strict=True):
-            yield {"step": step, **names, **dict(zip(keys, values, strict=True)), "chance": curve.chance}
+            yield {
+                "step": step,
+                **names,
+                **dict(zip(keys, values, strict=True)),
+                "chance": curve.group.chance,
+            }
 
 
 def _measurement_rows(result: Analysis) -> Iterator[Row]:
@@ -229,8 +266,8 @@ def _measurement_rows(result: Analysis) -> Iterator[Row]:
                 yield from ({"step": step, "name": name, "index": n, "value": v} for n, v in enumerate(row))
 
 
-def _dose_rows(view: Overview) -> Iterator[Row]:
-    for series in view.doses:
+def _dose_rows(result: Analysis) -> Iterator[Row]:
+    for series in result.doses:
         names = {name: getattr(series, name) for name in ("regime", "kind", "measure", "quantity")}
         for point in series.points:
             value = {"value": point.value.value, "low": point.value.low, "high": point.value.high}
@@ -238,18 +275,19 @@ def _dose_rows(view: Overview) -> Iterator[Row]:
             yield names | {"arm": point.arm, "copies": point.copies} | value | found
 
 
-def csv_tables(view: Overview) -> dict[str, list[Row]]:
-    result = view.result
+def csv_tables(result: Analysis) -> dict[str, list[Row]]:
     contrasts = [*result.contrasts, *(item for split in result.splits for item in split.contrasts)]
     return {
-        "curves": list(_curve_rows(view)),
+        "verdicts": verdict_rows(result.verdicts),
+        "estimates": list(_estimate_rows(result)),
+        "curves": list(_curve_rows(result)),
         "groups": list(_group_rows(result)),
-        "outcomes": list(map(flat_fields, view.summary.outcomes)),
-        "knowledge": list(map(flat_fields, view.summary.shares)),
-        "facts": list(map(flat_fields, view.facts)),
+        "outcomes": list(map(flat_fields, _outcomes(result))),
+        "knowledge": [flat_fields(vars(share)) for share in result.shares],
+        "facts": fact_values(result.prepared) if result.prepared else [],
         "probes": probe_rows(result),
         "measurements": list(_measurement_rows(result)),
-        "doses": list(_dose_rows(view)),
+        "doses": list(_dose_rows(result)),
         "encounters": list(_encounter_rows(result)),
         "retainability": list(_retainability_rows(result)),
         "contrasts": contrast_rows(contrasts),

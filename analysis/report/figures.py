@@ -1,16 +1,16 @@
 """A report's figures, each as a matplotlib `Figure`. One that the log has no data for raises InputError."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from analysis.report import charts
 from analysis.report.comparison import comparison_chart
-from analysis.report.overview import Overview
 from analysis.report.types import Chart
-from analysis.report.wording import MEASURE_NAMES, Scale
 from analysis.stats.comparison import Comparison
-from analysis.stats.results import Analysis
-from analysis.stats.threshold import Thresholds
-from factcurve_core.errors import InputError, did_you_mean
+from analysis.stats.run import Analysis
+from analysis.threshold.answers import Thresholds
+from factcurve_core.errors import InputError
+from probes.measures import ACCURACY, measure_named
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,72 +24,67 @@ def _drawn(chart: Chart | None, needs: str) -> "Figure":
     return chart_figure(chart)
 
 
-def _measure(result: Analysis, measure: str | None) -> str:
-    if measure and measure not in MEASURE_NAMES:
-        raise InputError(f"unknown measure '{measure}'; {did_you_mean(measure, MEASURE_NAMES)}")
-    return measure or result.settings.measure
-
-
 def accuracy(result: Analysis) -> "Figure":
     """Every arm's accuracy against the step, with chance."""
-    return _drawn(charts.levels(Overview(result), "accuracy"), "probes with choices")
+    return _drawn(charts.levels(result, ACCURACY), "probes with choices")
 
 
 def levels(result: Analysis, measure: str | None = None) -> "Figure":
-    """Every arm's mean against the step, in the analysis's measure, another one or "greedy"."""
-    return _drawn(charts.levels(Overview(result), _measure(result, measure)), "a log with that measure")
+    """Every arm's mean against the step, in the analysis's measure or another."""
+    return _drawn(
+        charts.levels(result, measure_named(measure or result.settings.measure)), "a log with that measure"
+    )
 
 
 def gain(result: Analysis, measure: str | None = None) -> "Figure":
     """The injected arms' gain against the step, net of the controls."""
-    chart = charts.gain(Overview(result), _measure(result, measure))
+    chart = charts.gain(result, measure_named(measure or result.settings.measure))
     return _drawn(chart, "injected facts, in a log with that measure")
 
 
 def final_gain(result: Analysis) -> "Figure":
     """Each group's gain at the last step."""
-    return _drawn(charts.final_gain(Overview(result)), "injected facts and controls")
+    return _drawn(charts.final_gain(result), "injected facts and controls")
 
 
 def doses(result: Analysis, level: float | None = None) -> "Figure":
     """The final value against the copies of a fact, with the fitted curve and the `level` sought."""
-    return _drawn(charts.doses(Overview(result, level)), "arms that differ only in their count of copies")
+    return _drawn(
+        charts.doses(replace(result, level=level)), "arms that differ only in their count of copies"
+    )
 
 
 def effectivity(result: Analysis) -> "Figure":
     """Each group's gain from one encounter."""
-    return _drawn(charts.effectivity(Overview(result)), "injected facts, and a measure other than accuracy")
+    return _drawn(charts.effectivity(result), "injected facts, and a measure other than accuracy")
 
 
 def encounters(result: Analysis) -> "Figure":
     """The gain from each encounter in turn."""
-    return _drawn(charts.encounters(Overview(result)), "repeated facts, and a measure other than accuracy")
+    return _drawn(charts.encounters(result), "repeated facts, and a measure other than accuracy")
 
 
 def retainability(result: Analysis, corrected: bool = True, weight_decay: bool = False) -> "Figure":
     """The share of the gain that is left after the last peak, and optionally what weight decay alone leaves."""
-    chart = charts.retainability(Overview(result), corrected, weight_decay)
+    chart = charts.retainability(result, corrected, weight_decay)
     return _drawn(chart, "a retainability curve; the analysis's warnings say why there is none")
 
 
 def sweep(result: Analysis, thresholds: Thresholds) -> "Figure":
     """The gain left against the interval between encounters."""
-    return _drawn(charts.sweep(thresholds, Overview(result).scale()), "arms that differ in interval")
+    return _drawn(charts.sweep(result, thresholds), "arms that differ in interval")
 
 
 def loss(result: Analysis) -> "Figure":
     """The training loss and the held-out loss."""
-    return _drawn(charts.loss(Overview(result)), "a log with a loss")
+    return _drawn(charts.loss(result), "a log with a loss")
 
 
 def measurements(result: Analysis) -> "Figure":
     """The run's own measurements."""
-    return _drawn(charts.measurements(Overview(result)), "a measurement of at most 7 numbers")
+    return _drawn(charts.measurements(result), "a measurement of at most 7 numbers")
 
 
 def comparison(found: Comparison, corrected: bool = True) -> "Figure":
     """Runs side by side."""
-    scale = Scale.named(found.measure, found.per_token)
-    return _drawn(
-        comparison_chart(found, scale, corrected), "runs with injected facts, and controls if corrected"
-    )
+    return _drawn(comparison_chart(found, corrected), "runs with injected facts, and controls if corrected")

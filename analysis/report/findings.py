@@ -1,194 +1,222 @@
-"""A run's results in plain words. Each sentence follows from an interval; none claims more than it."""
+"""A run's results in a few fixed sentences. Each follows from a verdict, or from the test that all claims share."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from analysis.report.overview import Overview
-from analysis.report.wording import Scale, amount, amounts, counted, interval, listed, percent
-from analysis.stats.results import Estimate, Group, Ranking
-from analysis.stats.summary_types import DoseSeries, Outcome
+from analysis.report.wording import Scale, amount, amounts, counted, listed, quoted
+from analysis.stats.doses import DoseSeries
+from analysis.stats.estimates import Estimate
+from analysis.stats.results import Group
+from analysis.stats.run import Analysis
+from analysis.stats.verdicts import Verdict
+from probes.log.notices import CAVEATS, Notice
+from probes.log.types import regime_named
 
-MOST_KINDS = 4  # that get a sentence each
+MOST_NAMED = 4  # arms, kinds or differences in one sentence
 
 
-def run_findings(view: Overview) -> list[str]:
-    """Who knows most, knowledge or familiarity, one encounter, forgetting, the rest, and the limits."""
-    result, rankings = view.result, view.summary.rankings
+def run_findings(result: Analysis) -> list[str]:
+    """What was learned and what was not, whether the arms differ, what was lost, and what could have been missed."""
     if result.log is None:
         return [
             "This file holds only mean retainability curves. It gives their decay constants, but no gains and "
-            "no intervals, so it cannot show which arm learned most or whether two arms differ."
+            "no intervals, so it cannot show what was learned or whether two arms differ."
         ]
-    if not result.groups or len(result.log.steps) < 2:
-        return [*_levels_only(view), *_familiarity_notice(view), *_held_out(view)]
-    if view.doses:  # a mean over kinds would blur the series, so its own kind leads
-        rankings = tuple(sorted(rankings, key=lambda ranking: ranking.within != view.doses[0].kind))
-    ranking = leading(rankings) if rankings else None
-    leader = ranking.leader.name if ranking else view.arms[0]
-    kind = ranking.within if ranking else None
-    # One rule picks the group that is quoted, so that it is not the luckiest of many.
-    groups = sorted(result.groups, key=lambda group: (group.arm != leader, group.kind != kind))
-    ranked = [standing.name for standing in ranking.standings] if ranking else view.arms
-    unranked = [f"'{arm}'" for arm in view.arms if arm not in ranked]
-    watched = view.outcomes(regime="watch")[:MOST_KINDS]
+    if len(result.log.steps) < 2:
+        return [f"The log holds only step {result.log.steps[0]:,}, so it shows levels and no change."]
+    judged = [verdict for verdict in result.verdicts if verdict.rose is not None]
+    if not judged:
+        return [_no_verdict(result), *_changes(result), *caveats(result.warnings), *_held_out(result)]
     return [
-        *leader_sentences(rankings, view.scale(), "arm", not unranked and _knows_most(view, leader, kind)),
-        *[f"That leaves out {listed(unranked)}, for which the log gives no final gain."] * bool(unranked),
-        *(_dose(view, series) for series in view.doses if series.kind == view.doses[0].kind),
-        *_knowledge(view, leader, kind, ranking is not None and ranking.gained is not False),
-        *_familiarity_notice(view),
-        *_encounter(view, groups),
-        _forgetting(view, groups),
-        *(_change(view, outcome, "The watched facts'") for outcome in watched),
-        *_held_out(view),
-        _limits(view, ranking),
+        _learned(result, judged),
+        *_other_kinds(result, judged),
+        *caveats(result.warnings),
+        *_arms_differ(result),
+        *(_dose(result, series) for series in result.doses if series.kind == result.doses[0].kind),
+        *_lost(result, [verdict for verdict in judged if verdict.rose]),
+        *_changes(result),
+        *_held_out(result),
+        _missed(result, judged),
     ]
 
 
-def _knows_most(view: Overview, leader: str, kind: str | None) -> bool:
-    """False where the foils show that the lead in log probability may be one of familiarity."""
-    specific = {share.arm: share.specific for share in view.summary.shares if share.kind == kind}
-    if view.result.settings.measure != "logprob" or not (own := specific.get(leader)):
-        return True
-    return bool(own.positive) and all(own.value >= other.value for other in specific.values())
+def caveats(warnings: Iterable[Notice]) -> Iterator[str]:
+    """The warnings that qualify a verdict."""
+    warnings = list(warnings)
+    yield from (warning for warning in warnings if warning.code in ("familiarity", "one-seed", "shared-rows"))
+    if reasons := list(
+        dict.fromkeys(CAVEATS[warning.code] for warning in warnings if warning.code in CAVEATS)
+    ):
+        yield f"Take the verdicts with care: {listed(reasons, len(reasons))}. The warnings say more."
 
 
-def leading(rankings: Sequence[Ranking]) -> Ranking:
-    """The mean over all probes, unless it hides a gain that only some of them show."""
-    return next((ranking for ranking in rankings if ranking.gained), rankings[0])
+def _arms(verdicts: Sequence[Verdict], result: Analysis) -> str:
+    arms = list(dict.fromkeys(verdict.evidence.arm for verdict in verdicts))
+    if len(arms) == len(result.arms) > 1:
+        return "both arms" if len(arms) == 2 else f"all {len(arms)} arms"
+    return f"the {'arm' if len(arms) == 1 else 'arms'} {quoted(arms)}"
 
 
-def leader_sentences(
-    rankings: Sequence[Ranking], scale: Scale, noun: str, knows: bool = True
-) -> Iterator[str]:
-    """Say which arm, or which run, ends highest, and on which probes another one does."""
-    if not rankings:
-        yield f"No {noun} has a final gain to compare."
-        return
-    main = leading(rankings)
-    name = (
-        f"{scale.name} on {main.within} probes" if main.within else "mean " * (len(rankings) > 2) + scale.name
+def _probes(verdicts: Sequence[Verdict], result: Analysis) -> str:
+    """Such as "semantic probes in both arms, and reverse probes in the arm 'a'"."""
+    kinds: dict[str, list[str]] = {}  # by the arms
+    for kind in dict.fromkeys(verdict.evidence.kind for verdict in verdicts):
+        own = [verdict for verdict in verdicts if verdict.evidence.kind == kind]
+        kinds.setdefault(f" in {_arms(own, result)}" if len(result.arms) > 1 else "", []).append(kind)
+    return ", and ".join(f"{listed(own)} probes{arms}" for arms, own in kinds.items())
+
+
+def _first_kind(verdicts: Sequence[Verdict], result: Analysis) -> list[Verdict]:
+    """One rule picks the probes that are quoted, so that they are not the luckiest of many."""
+    assert result.prepared
+    kinds = result.prepared.kinds
+    first = min(
+        verdicts, key=lambda v: (v.evidence.measure.includes_familiarity, kinds.index(v.evidence.kind))
     )
-    yield _leader_sentence(main, scale, noun, name, knows)
-    exceptions = [
-        f"'{ranking.leader.name}' on {ranking.within} probes"
-        for ranking in rankings
-        if ranking.gained
-        and any(s.name == main.leader.name and s.behind.positive for s in ranking.standings[1:])
-    ]
-    if exceptions:
-        yield f"On some probes another {noun} ends higher: {listed(exceptions)}."
+    return [v for v in verdicts if (v.shown.kind, v.shown.measure) == (first.shown.kind, first.shown.measure)]
 
 
-def _leader_sentence(ranking: Ranking, scale: Scale, noun: str, name: str, knows: bool) -> str:
-    leader, others, rivals = ranking.leader, ranking.standings[1:], ranking.rivals
-    if ranking.gained is False:
+def _by_arm(groups: Sequence[Group], statistic: str, write: Callable[[Estimate], str]) -> str:
+    """Each arm's value, or of many the lowest and the highest."""
+    ordered = sorted(groups, key=lambda group: group.get(statistic).value)
+    named = [ordered[0], ordered[-1]] if len(groups) > MOST_NAMED else groups
+    values = [f"{write(group.get(statistic))} in '{group.arm}'" for group in named]
+    return f"between {values[0]} and {values[1]}" if len(groups) > MOST_NAMED else listed(values)
+
+
+def _learned(result: Analysis, judged: Sequence[Verdict]) -> str:
+    risen = [verdict for verdict in judged if verdict.rose]
+    own = _first_kind(risen or judged, result)
+    evidence, shown = Scale.of(result, own[0].evidence.measure), Scale.of(result, own[0].shown.measure)
+    arms, kind = _arms(own, result), own[0].evidence.kind
+    if not risen:
+        claim = (
+            "No answers clearly became likelier"
+            if evidence.measure.includes_familiarity
+            else "No arm clearly learned its facts"
+        )
+    elif own[0].learned:
+        their = "its" if len(own) == 1 else "their"
+        claim = f"{arms[0].upper()}{arms[1:]} learned {their} facts"
+    else:
+        claim = f"The answers became likelier in {arms}"
+    at_peak = all(verdict.evidence.peak_gain.known for verdict in own)
+    when = "After the last encounter" if at_peak else "At the end"
+    if risen and shown.is_share:
+        levels = _by_arm([verdict.shown for verdict in own], "peak" if at_peak else "end", shown.level)
+        controls = (
+            g
+            for g in result.in_measure(shown.measure)
+            if g.kind == kind and regime_named(g.regime).is_control
+        )
         return (
-            f"No {noun} ends clearly above {'the controls' if ranking.net else 'where it began'} in {name}: "
-            f"the {'highest ' * bool(others)}final gain is {scale.said(leader.gain)}"
-            + (f", which the best of {len(others) + 1} can reach by chance." if leader.gain.positive else ".")
+            f"{claim}. {when}, {shown.name} on {kind} probes is {levels}. The controls end at "
+            f"{shown.level(next(controls).get('end'))}, and chance is {own[0].shown.chance:.1%}."
         )
-    net = "net of the controls" if ranking.net else "with no controls to remove drift"
-    verb = "knows most at the end, with" if knows and ranking.net else "ends highest, with"
-    verb = verb if others and not rivals else "ends with"
-    sentence = f"The {noun} '{leader.name}' {verb} a gain in {name} of {scale.said(leader.gain)}, {net}."
-    if rivals:
-        names = listed([f"'{rival.name}' at {scale.gain(rival.gain)}" for rival in rivals])
-        return f"No {noun} wins outright. {sentence} It is not clearly ahead of {names}."
-    if others:
-        return f"{sentence} It is ahead of the next {noun}, '{others[0].name}', by {scale.gain(others[0].behind)}."
-    return sentence
-
-
-def _probes(group: Group | Outcome) -> str:
-    return f"the {group.kind} probes of '{group.arm}'"
-
-
-def _knowledge(view: Overview, leader: str, kind: str | None, gained: bool) -> Iterator[str]:
-    scale = view.scale("logprob")
-    shares = {
-        share.arm: share for share in view.summary.shares if share.kind == kind and share.specific.known
-    }
-    where = f" on {kind} probes" if kind else ""
-    if (own := shares.get(leader)) and not gained:
-        yield f"In the highest arm, the gain{where} that is specific to its facts is {scale.said(own.specific)}."
-    elif own:
-        part = f"{scale.said(own.specific)}" + (
-            f", or {percent(own.share)} of the whole" if own.share.known else ""
-        )
-        verdict = "Knowledge shows in" if own.specific.positive else "No knowledge clearly shows in"
-        yield (
-            f"{verdict} the log probability of '{leader}'{where}: the gain that is specific to its facts is "
-            f"{part}. The rest, {interval(own.familiarity)}, is familiarity, which also follows other facts' inputs."
-        )
-        best = max(shares.values(), key=lambda share: share.specific.value)
-        if best.arm != leader and best.specific.positive:
-            yield f"The highest specific gain{where} is that of '{best.arm}', at {scale.said(best.specific)}."
-    scored = (o for o in view.outcomes("accuracy") if o.arm == leader and kind in (None, o.kind))
-    if answers := next((outcome for outcome in scored if outcome.end.known), None):
-        controls = [o for o in view.outcomes("accuracy", "control") if o.kind == answers.kind]
-        yield (
-            f"Accuracy on {_probes(answers)} ends at {percent(answers.end)}"
-            + "".join(f", against {percent(other.end)} for the controls" for other in controls[:1])
-            + f". Chance is {answers.chance:.1%}."
-        )
-
-
-def _familiarity_notice(view: Overview) -> list[str]:
-    return [warning for warning in view.result.warnings if "include familiarity" in warning]
-
-
-def _encounter(view: Overview, groups: Sequence[Group]) -> Iterator[str]:
-    scale, tested = view.scale(), [g for g in groups if g.distinguishable is not None]
-    clear = [group for group in tested if group.distinguishable]
-    uncontrolled = () if view.outcomes(regime="control") else groups
-    if clear:
-        yield (
-            f"One encounter adds {scale.said(clear[0].get('corrected_effectivity'))} to {_probes(clear[0])}, on "
-            f"average and net of drift and noise. Its gain is clear in {_how_many(clear, tested)}."
-        )
-    elif tested:
-        yield (
-            f"The gain from a single encounter cannot be told from noise: it is "
-            f"{scale.said(tested[0].get('corrected_effectivity'))} on {_probes(tested[0])}, and clear in no group."
-        )
-    elif group := next((group for group in uncontrolled if group.raw.effectivity.known), None):
-        yield (
-            f"One encounter adds {scale.said(group.raw.effectivity)} to {_probes(group)}. That is not corrected by "
-            "controls, so some or all of it may be drift and noise."
-        )
-    elif scale.measure != "accuracy":
-        yield "What one encounter adds could not be measured; the warnings say why."
-
-
-def _how_many(clear: Sequence[Group], tested: Sequence[Group]) -> str:
-    few = len(clear) <= 0.15 * len(tested)
-    return f"{len(clear)} of {counted(len(tested), 'group')}" + ", which chance alone could give" * few
-
-
-def _forgetting(view: Overview, groups: Sequence[Group]) -> str:
-    tested = [group for group in groups if group.forgetting is not None]
-    if not tested:
-        return (
-            "Forgetting could not be measured: that needs controls, a clear gain, and steps after its peak."
-        )
-    clear = [group for group in tested if group.forgetting]
-    group = (clear or tested)[0]
-    verdict = f"Forgetting was detected in {_how_many(clear, tested)}"
-    if not clear:
-        verdict = (
-            f"No forgetting was detected in the {counted(len(tested), 'group')} where it could be measured"
-        )
-    elif untested := len(groups) - len(tested):
-        verdict += f", and could not be measured in {untested} more"
-    if not (fit := group.corrected and group.corrected.retention):
-        return (
-            f"{verdict}. After their last encounter, {_probes(group)} lost {view.scale().said(group.lost)}."
-        )
+    gains = _by_arm(
+        [verdict.evidence for verdict in own], "peak_gain" if at_peak else "final_gain", evidence.gain
+    )
     return (
-        f"{verdict}. In the {fit.last_t:,} steps after their last peak, {_probes(group)} lost "
-        f"{percent(fit.decay_constant)} of their gain per tenfold increase in steps."
+        f"{claim}. {when}, the gain in {evidence.name} on {kind} probes is {gains}, in {evidence.unit} and net of "
+        "the controls."
     )
+
+
+def _other_kinds(result: Analysis, judged: Sequence[Verdict]) -> Iterator[str]:
+    risen = [verdict for verdict in judged if verdict.rose]
+    quoted_first = _first_kind(risen, result) if risen else []
+    rest = [verdict for verdict in judged if not any(verdict is own for own in quoted_first)]
+    sentences = []
+    if carried := [verdict for verdict in rest if verdict.learned]:
+        sentences.append(f"That carried over to {_probes(carried, result)}.")
+    if risen and (flat := [verdict for verdict in rest if not verdict.rose and not verdict.likelier]):
+        sentences.append(f"On {_probes(flat, result)}, there is no clear gain.")
+    if familiar := [verdict for verdict in rest if verdict.likelier and verdict.learned is False]:
+        sentences.append(
+            f"On {_probes(familiar, result)}, the answers became likelier, but familiarity could explain that."
+        )
+    if unjudged := [verdict for verdict in rest if verdict.rose and verdict.learned is None]:
+        sentences.append(f"The answers also became likelier on {_probes(unjudged, result)}.")
+    if unmeasured := [verdict for verdict in result.verdicts if verdict.rose is None]:
+        sentences.append(f"The log gives no verdict on {_probes(unmeasured, result)}.")
+    if sentences:
+        yield " ".join(sentences)
+
+
+def _arms_differ(result: Analysis) -> Iterator[str]:
+    clear, scales = [], {(g.arm, g.kind): Scale.of(result, g.measure) for g in result.claims.evidence}
+    for item in result.claims.differences:
+        if sign := result.test.sign(item.difference):
+            higher, lower = (item.first, item.second)[::sign]
+            scale = scales[higher, item.within]
+            gap = scale.said(item.difference.scaled(sign))
+            clear.append(f"'{higher}' ends above '{lower}' on {item.within} probes, by {gap} of {scale.name}")
+    if clear:
+        more = (
+            f"; and {len(clear) - MOST_NAMED} more such differences are clear"
+            if len(clear) > MOST_NAMED
+            else ""
+        )
+        yield f"The arms differ: {'; '.join(clear[:MOST_NAMED])}{more}."
+    elif result.claims.differences:
+        yield "The arms do not clearly differ at the end."
+
+
+def _lost(result: Analysis, risen: Sequence[Verdict]) -> Iterator[str]:
+    tested = [verdict for verdict in risen if verdict.forgetting is not None]
+    if not tested:
+        if risen:
+            yield "Forgetting could not be measured: that needs three scored steps after the last encounter."
+        return
+    assert result.log
+    own, fading = _first_kind(tested, result), [verdict for verdict in tested if verdict.forgetting]
+    evidence, shown = Scale.of(result, own[0].evidence.measure), Scale.of(result, own[0].shown.measure)
+    sentences = [
+        f"Part of the gain was lost on {_probes(fading, result)}."
+        if fading
+        else "No clear part of the gain was lost."
+    ]
+    alike = [verdict.evidence for verdict in own if verdict.evidence.measure is evidence.measure]
+    fall = _by_arm(alike, "lost", evidence.gain)
+    sentences.append(
+        f"By step {result.log.steps[-1]:,}, the fall in {evidence.name} on {own[0].evidence.kind} probes is "
+        f"{fall}, in {evidence.unit}."
+    )
+    if shown.is_share:
+        sentences.append(
+            f"There, {shown.name} ends at {_by_arm([verdict.shown for verdict in own], 'end', shown.level)}."
+        )
+    if gone := [verdict for verdict in risen if verdict.stayed is False]:
+        sentences.append(f"No clear gain is left on {_probes(gone, result)}.")
+    yield " ".join(sentences)
+
+
+def _missed(result: Analysis, judged: Sequence[Verdict]) -> str:
+    """For what was not seen, the largest size that the data allow."""
+    limits: dict[str, tuple[float, Scale]] = {}
+
+    def allow(what: str, found: Estimate, group: Group) -> None:
+        size = result.test.largest_allowed(found)
+        if size > limits.get(what, (0.0,))[0]:
+            limits[what] = size, Scale.of(result, group.measure)
+
+    for group in (verdict.evidence for verdict in judged if not verdict.rose):
+        allow(f"a gain on {group.kind} probes", group.final_gain, group)
+        allow(f"a gain on {group.kind} probes", group.peak_gain, group)
+    kind = _first_kind([verdict for verdict in judged if verdict.rose] or judged, result)[0].evidence.kind
+    first = next(group for group in result.claims.evidence if group.kind == kind)
+    for item in result.claims.differences:
+        if item.within == first.kind and not result.test.sign(item.difference):
+            allow(f"a difference between arms on {first.kind} probes", item.difference, first)
+            allow(f"a difference between arms on {first.kind} probes", item.difference.scaled(-1), first)
+    units = {scale for _, scale in limits.values()}
+    sizes = [
+        f"{what} of up to {size:.2g}"
+        + (f" {scale.unit} of {scale.name}" if len(units) > 1 or not place else "")
+        for place, (what, (size, scale)) in enumerate(limits.items())
+    ]
+    missed = f"The run could have missed {listed(sizes, MOST_NAMED + 1)}. " if sizes else ""
+    return f"{missed}The intervals cover other facts in this one run, and not other seeds."
 
 
 def dose_goal(scale: Scale, series: DoseSeries) -> str:
@@ -197,17 +225,17 @@ def dose_goal(scale: Scale, series: DoseSeries) -> str:
     return f"{series.quantity} of {series.level:.3g} {scale.unit}"
 
 
-def _dose(view: Overview, series: DoseSeries) -> str:
-    scale, (fewest, most) = view.scale(), series.tested
+def _dose(result: Analysis, series: DoseSeries) -> str:
+    scale, (fewest, most) = Scale.of(result), series.tested
     write = scale.level if series.quantity == "level" else scale.said
     first, *_, last = (point for point in series.points if point.copies)
     change = (
         f"from {write(first.value)} with {counted(round(first.copies, 1), 'copy', 'copies')} to "
         f"{write(last.value)} with {amount(last.copies)}"
     )
-    what = scale.name if series.quantity == "level" else series.quantity
+    what = scale.name if series.quantity == "level" else f"{series.quantity} in {scale.name}"
     where = f"On the {series.kind} probes of the {series.regime} arms"
-    if not series.rises:
+    if not result.test.above(result.dose_slopes.get((series.regime, series.kind), Estimate())):
         return f"{where}, more copies do not clearly help: the final {what} goes {change}."
     needed = series.needed
     count = amounts(needed, fewest, most)
@@ -216,59 +244,46 @@ def _dose(view: Overview, series: DoseSeries) -> str:
     elif math.isinf(needed.value) and needed.low > 0:
         count = f"more than {amount(min(most, needed.low))}"
     return (
-        f"{where}, more copies help: the final {what} rises {change}. The number of copies needed for a final "
+        f"{where}, more copies help: the final {what} goes {change}. The number of copies needed for a final "
         f"{dose_goal(scale, series)} is {count}."
     )
 
 
-def _change(view: Overview, outcome: Outcome, whose: str) -> str:
-    scale, change = view.scale(outcome.measure), outcome.change
-    verb = "rose" if change.positive else "fell" if change.high < 0 else "did not clearly change"
-    where = "" if outcome.kind == "probe" else f" on {outcome.kind} probes"
-    chance = "" if math.isnan(outcome.chance) else f", where chance is {outcome.chance:.1%}"
+def _no_verdict(result: Analysis) -> str:
+    assert result.log
+    steps = result.log.steps
+    lacking = "injected facts, two controls and a scored step before the first encounter"
     return (
-        f"{whose} {scale.name}{where} {verb}: the change is {scale.said(change)}, and it ends at "
-        f"{scale.level(outcome.end)}{chance}."
+        f"The log shows only how the scores moved over {len(steps):,} scored steps, from {steps[0]:,} to "
+        f"{steps[-1]:,}, and not why. A verdict needs {lacking}."
     )
 
 
-def _levels_only(view: Overview) -> Iterator[str]:
-    log = view.result.log
-    assert log is not None
-    if len(log.steps) < 2:
-        yield f"The log holds only step {log.steps[0]:,}, so it shows levels and no change."
-        return
-    yield (
-        f"The log shows only how the scores moved over {len(log.steps):,} scored "
-        f"steps, from {log.steps[0]:,} to {log.steps[-1]:,}. Nothing here says why they moved."
-    )
-    for measure in dict.fromkeys([view.result.settings.measure, "accuracy"]):
-        for outcome in view.outcomes(measure)[:MOST_KINDS]:
-            yield _change(view, outcome, f"For '{outcome.arm}', the" if len(log.arms) > 1 else "The")
-
-
-def _held_out(view: Overview) -> Iterator[str]:
-    if (loss := view.summary.held_out_loss) and loss.last_step > loss.first_step:
+def _changes(result: Analysis) -> Iterator[str]:
+    """Plain changes: those of watched facts, or of every arm where there is no verdict."""
+    groups = [group for group in result.claims.changes if group.get("change").known]
+    groups = sorted(groups, key=lambda group: group.measure.includes_familiarity)[: 2 * MOST_NAMED]
+    for group in groups:
+        scale, change = Scale.of(result, group.measure), group.get("change")
+        verb = {1: "rose", -1: "fell"}.get(result.test.sign(change) or 0, "did not clearly change")
+        where = "" if group.kind == "probe" else f" on {group.kind} probes"
+        chance = "" if math.isnan(group.chance) else f", where chance is {group.chance:.1%}"
         yield (
-            f"The held-out loss went from {loss.start:.3f} to {loss.end:.3f} nats per token between steps "
-            f"{loss.first_step:,} and {loss.last_step:,}. It is measured on one fixed text, so it has no interval."
+            f"For '{group.arm}', the {scale.name}{where} {verb}: the change is {scale.said(change)}, and it "
+            f"ends at {scale.level(group.get('end'))}{chance}."
+        )
+    if result.arms and any(
+        not group.injected and not regime_named(group.regime).is_control for group in groups
+    ):
+        yield (
+            "Any training moves watched facts. To see what the injections did to them, compare this run with one in "
+            "which nothing is injected."
         )
 
 
-def _limits(view: Overview, ranking: Ranking | None) -> str:
-    groups, scale, sentences = view.result.groups, view.scale(), []
-    fits = [fit for group in groups if (fit := (group.corrected or group.raw).retention)]
-    if fits and not any(fit.decades_beyond_data.high <= 0 for fit in fits):
-        sentences.append(
-            f"This run is too short to say when a gain is gone: it follows forgetting for "
-            f"{counted(max(fit.last_t for fit in fits), 'step')}."
+def _held_out(result: Analysis) -> Iterator[str]:
+    if (loss := result.held_out_loss) and loss["last_step"] > loss["first_step"]:
+        yield (
+            f"The held-out loss went from {loss['start']:.3f} to {loss['end']:.3f} nats per token between steps "
+            f"{loss['first_step']:,} and {loss['last_step']:,}. It is measured on one fixed text, so it has no interval."
         )
-    elif not fits and scale.measure != "accuracy":
-        sentences.append("This run gives no rate of forgetting; the warnings say why.")
-    gap = ranking.standings[1].behind if ranking and len(ranking.standings) > 1 else Estimate()
-    if math.isfinite(width := (gap.high - gap.low) / 2):
-        sentences.append(
-            f"With {counted(min(group.facts or 0 for group in groups), 'fact')} in its smallest arm, the run can "
-            f"miss a difference between arms of {width * (100 if scale.is_share else 1):.2g} {scale.unit} or less."
-        )
-    return " ".join([*sentences, "The intervals cover other facts in this one run, and not other seeds."])

@@ -4,9 +4,8 @@ from typing import TYPE_CHECKING
 
 from analysis.report.comparison import comparison_csv
 from analysis.report.export import csv_tables
-from analysis.report.overview import Overview
 from analysis.stats.comparison import Comparison
-from analysis.stats.results import Analysis
+from analysis.stats.run import Analysis
 
 if TYPE_CHECKING:
     import pandas
@@ -16,5 +15,5 @@ def to_frames(result: Analysis | Comparison) -> dict[str, "pandas.DataFrame"]:
     """Return tidy tables under the names of their CSV files. One that the log has no data for is empty."""
     import pandas
 
-    tables = comparison_csv(result) if isinstance(result, Comparison) else csv_tables(Overview(result))
+    tables = comparison_csv(result) if isinstance(result, Comparison) else csv_tables(result)
     return {name: pandas.DataFrame(rows) for name, rows in tables.items()}

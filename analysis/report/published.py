@@ -2,8 +2,9 @@
 
 from analysis.report.types import Table
 from analysis.report.wording import interval
-from analysis.stats.results import Analysis
+from analysis.stats.run import Analysis
 from factcurve_core.errors import InputError
+from probes.measures import LOGPROB
 
 # By regime and kind: the decay constants, then the x-intercepts in log10 tokens, at their three checkpoints.
 PUBLISHED = {
@@ -23,7 +24,7 @@ CREDIT = (
 
 def published_tables(result: Analysis) -> list[Table]:
     groups = [group for group in result.groups if (group.regime, group.kind) in PUBLISHED]
-    if not groups or result.settings.measure != "logprob":
+    if not groups or result.measure is not LOGPROB:
         raise InputError(
             f"--published needs --measure logprob, and a duplicate or paraphrase arm in {result.source} with "
             "memorization, semantic or composition probes"
@@ -31,7 +32,7 @@ def published_tables(result: Analysis) -> list[Table]:
     decay, crossing = [], []
     for group in groups:
         theirs = [" / ".join(f"{value:.2f}" for value in own) for own in PUBLISHED[group.regime, group.kind]]
-        tokens = result.in_tokens(group.get("x_intercept_log10_steps"), group)
+        tokens = group.get("x_intercept_log10_tokens")
         decay.append([group.arm, group.kind, interval(group.get("decay_constant")), theirs[0]])
         crossing.append([group.arm, group.kind, interval(tokens), theirs[1]])
     columns = ["arm", "kind", "this log", "published by Chang et al."]

@@ -5,12 +5,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Protocol
 
-from analysis.report.findings import dose_goal, leading
-from analysis.report.overview import Overview
+from analysis.report.findings import dose_goal
 from analysis.report.types import Table
 from analysis.report.wording import NONE, Scale, amount, amounts, interval, listed, number, percent
-from analysis.stats.results import Analysis, Contrast, Estimate, Metrics, Ranking
-from analysis.stats.summary_types import Outcome
+from analysis.stats.estimates import Estimate
+from analysis.stats.ranking import Ranking, final_statistic
+from analysis.stats.results import ESTIMATORS, Contrast, Group, Metrics
+from analysis.stats.run import Analysis
+from probes.log.types import regime_named
+from probes.measures import ACCURACY, LOGPROB, SPECIFIC, Measure
 
 MOST_ROWS = 24  # of the table that the terminal shows by default
 SIDES = {"corrected": "corrected for drift and noise", "raw": "uncorrected", "control": "of the controls"}
@@ -32,7 +35,7 @@ def names(group: Named) -> list[str]:
 
 def marked(groups: Sequence[Named], gain: str = "gain from a single encounter") -> str:
     unclear = any(group.distinguishable is False for group in groups)
-    return f"* marks a group whose {gain} cannot be told from noise." * unclear
+    return f"* marks a group whose {gain} cannot be told from noise." if unclear else ""
 
 
 def filled(table: Table, most: int | None = None) -> Table:
@@ -43,49 +46,49 @@ def filled(table: Table, most: int | None = None) -> Table:
     )
 
 
-def _chance(outcomes: Sequence[Outcome]) -> str:
+def chance_note(groups: Sequence[Group]) -> str:
     kinds: dict[str, dict[str, None]] = defaultdict(dict)
-    for outcome in (outcome for outcome in outcomes if outcome.regime != "watch"):
-        kinds[f"{outcome.chance:.1%}"][outcome.kind] = None
-    parts = [chance + f" ({', '.join(own)})" * (len(kinds) > 1) for chance, own in kinds.items()]
+    for group in groups:
+        kinds[f"{group.chance:.1%}"][group.kind] = None
+    parts = [f"{chance} ({', '.join(own)})" if len(kinds) > 1 else chance for chance, own in kinds.items()]
     return f"Chance is {listed(parts)}." if parts else ""
 
 
-def summary_table(view: Overview) -> Table:
+def summary_table(result: Analysis) -> Table:
     """Each group's final gain, beside the next two things that the log can tell."""
-    scale, groups = view.scale(), {(g.arm, g.kind): g for g in view.result.groups}
-    found = {(o.arm, o.kind, o.measure): o for o in view.summary.outcomes}
-    net, rows = any(o.gain.known for o in view.outcomes()), []
-    for own in view.outcomes():
-        group = groups.get((own.arm, own.kind))
-        specific, answers = (found.get((own.arm, own.kind, name)) for name in ("specific", "accuracy"))
-        if group or (answers and own.regime == "control"):
-            specific = specific if group and scale.measure != "specific" else None
-            metrics = (group.corrected or group.raw) if group else Metrics()
-            rows.append(
-                [
-                    own.arm,
-                    own.kind,
-                    scale.gain(own.gain if net else own.change),
-                    interval(specific.gain if net else specific.change) if specific else NONE,
-                    percent(answers.end) if answers else NONE,
-                    # Per encounter, an arm of many copies would look worse than an arm of one.
-                    NONE if view.doses else interval(metrics.effectivity),
-                    NONE if math.isnan((decay := metrics.get("decay_constant")).low) else interval(decay),
-                ]
+    scale, gain = Scale.of(result), final_statistic(result.groups)
+    specific, accuracy = (
+        {(g.arm, g.kind): g for g in result.in_measure(own)} for own in (SPECIFIC, ACCURACY)
+    )
+    if result.measure is SPECIFIC:  # the first column has it
+        specific = {}
+    rows = []
+    for group in result.in_measure(result.measure):
+        place, prefix = (group.arm, group.kind), "corrected_" if group.corrected else ""
+        answers = percent(accuracy[place].get("end")) if place in accuracy else NONE
+        if group.injected:
+            decay = group.get(f"{prefix}decay_constant")
+            gains = (
+                scale.gain(group.get(gain)),
+                interval(specific[place].get(gain)) if place in specific else NONE,
             )
+            # Per encounter, an arm of many copies would look worse than an arm of one.
+            each = NONE if result.doses else interval(group.get(f"{prefix}effectivity"))
+            rows.append([*place, *gains, answers, each, NONE if math.isnan(decay.low) else interval(decay)])
+        elif regime_named(group.regime).is_control and place in accuracy:
+            rows.append([*place, NONE, NONE, answers, NONE, NONE])
     columns = ["arm", "kind", "final gain", "specific gain", "accuracy", "per encounter", "decay constant"]
-    notes = [
-        NET if net else "There are no controls, so gains include drift.",
-        _chance(view.outcomes("accuracy")),
-    ]
-    if scale.measure in ("margin", "accuracy") and "specific" in view.summary.measures:
-        notes.insert(1, f"Specific gains are in {view.scale('specific').unit}.")
+    notes = [NET if gain == "final_gain" else "There are no controls, so gains include drift."]
+    if specific and Scale.of(result, SPECIFIC).unit != scale.unit:
+        notes.append(f"Specific gains are in {Scale.of(result, SPECIFIC).unit}.")
+    notes.append(chance_note([group for group in accuracy.values() if group.injected]))
     title = f"Final gain in {scale.name}, in {scale.unit}"
     return filled(Table(title, columns, rows, " ".join(notes).strip(), "summary"), 5)
 
 
-def ranking_table(ranking: Ranking, scale: Scale, noun: str) -> Table:
+def ranking_table(rankings: Sequence[Ranking], scale: Scale, noun: str) -> Table:
+    """The mean over all probes, unless it hides a gain that only some of them show."""
+    ranking = next((ranking for ranking in rankings if ranking.gained), rankings[0])
     rows = [[one.name, scale.gain(one.gain), scale.gain(one.behind)] for one in ranking.standings]
     title = f"Final gain in {scale.name}, in {scale.unit}, by {noun}"
     shared = f"Means over the {'kinds of probe' if noun == 'arm' else 'groups'} that all {noun}s have."
@@ -94,43 +97,43 @@ def ranking_table(ranking: Ranking, scale: Scale, noun: str) -> Table:
     return filled(Table(title, [noun, "final gain", "behind the highest"], rows, note, f"{noun}s"))
 
 
-def headline_table(view: Overview) -> Table:
-    if view.result.log is None:
-        return forgetting_table(view.result, "raw")
-    if not view.summary.rankings:
-        return levels_table(view, view.result.settings.measure)
-    if len((table := summary_table(view)).rows) > MOST_ROWS:
-        return ranking_table(leading(view.summary.rankings), view.scale(), "arm")
-    return table
+def headline_table(result: Analysis) -> Table:
+    if result.log is None:
+        return forgetting_table(result, "raw")
+    if not result.rankings:
+        return levels_table(result, result.measure)
+    table = summary_table(result)
+    return ranking_table(result.rankings, Scale.of(result), "arm") if len(table.rows) > MOST_ROWS else table
 
 
-def levels_table(view: Overview, measure: str) -> Table:
-    scale, outcomes = view.scale(measure), view.outcomes(measure)
-    rows = [
-        [
-            o.arm,
-            o.kind,
-            scale.level(o.start),
-            scale.level(o.end),
-            scale.gain(o.change),
-            scale.gain(o.gain),
-            NONE if math.isnan(o.chance) else f"{o.chance:.1%}",
-        ]
-        for o in outcomes
-    ]
+def levels_table(result: Analysis, measure: Measure) -> Table:
+    scale, rows = Scale.of(result, measure), []
+    for group in result.in_measure(measure) if result.log else ():
+        levels = (scale.level(group.get(name)) for name in ("start", "end"))
+        changes = (scale.gain(group.get(name)) for name in ("change", "final_gain"))
+        rows.append(
+            [
+                group.arm,
+                group.kind,
+                *levels,
+                *changes,
+                NONE if math.isnan(group.chance) else f"{group.chance:.1%}",
+            ]
+        )
     columns = ["arm", "kind", "first step", "last step", "change", "net of controls", "chance"]
-    since = " An injected arm's change starts before its first encounter." * bool(view.arms)
-    note = f"Changes are in {scale.unit}.{since}"
-    return filled(Table(scale.level_label.capitalize(), columns, rows, note, f"levels-{measure}"))
+    note = f"Changes are in {scale.unit}."
+    if result.arms:
+        note += " An injected arm's change starts before its first encounter."
+    return filled(Table(scale.level_label.capitalize(), columns, rows, note, f"levels-{measure.name}"))
 
 
-def knowledge_table(view: Overview) -> Table:
+def knowledge_table(result: Analysis) -> Table:
     rows = [
         [s.arm, s.kind or "all kinds", *map(interval, (s.total, s.specific, s.familiarity)), percent(s.share)]
-        for s in view.summary.shares
+        for s in result.shares
     ]
     return Table(
-        f"Knowledge and familiarity in the final gain, in {view.scale('logprob').unit}",
+        f"Knowledge and familiarity in the final gain, in {Scale.of(result, LOGPROB).unit}",
         ["arm", "kind", "gain", "specific", "familiarity", "specific share"],
         rows,
         "Familiarity is the gain of the same target after other facts' inputs. Only probes with foils count.",
@@ -138,20 +141,24 @@ def knowledge_table(view: Overview) -> Table:
     )
 
 
-def rank_table(view: Overview) -> Table:
-    rows = [[r.arm, r.kind, number(r.start, 0), interval(r.end, 0)] for r in view.summary.ranks]
-    columns = ["arm", "kind", "first step", "last step"]
-    return Table("Median rank of the target's first token", columns, rows, "1 is the model's first choice.")
+def rank_table(result: Analysis) -> Table:
+    rows = [
+        [g.arm, g.kind, number(g.get("median_rank_start").value, 0), interval(g.get("median_rank_end"), 0)]
+        for g in result.table
+        if g.get("median_rank_end").known
+    ]
+    title, columns = "Median rank of the target's first token", ["arm", "kind", "first step", "last step"]
+    return Table(title, columns, rows, "1 is the model's first choice.", "ranks")
 
 
-def dose_tables(view: Overview) -> list[Table]:
-    if not view.doses:
+def dose_tables(result: Analysis) -> list[Table]:
+    if not result.doses:
         return []
-    scale, first = view.scale(), view.doses[0]
+    scale, first = Scale.of(result), result.doses[0]
     write = scale.level if first.quantity == "level" else scale.gain
     what = scale.name if first.quantity == "level" else f"{first.quantity} in {scale.name}, in {scale.unit},"
     points = [
-        [s.regime, s.kind, amount(p.copies), p.arm, write(p.value)] for s in view.doses for p in s.points
+        [s.regime, s.kind, amount(p.copies), p.arm, write(p.value)] for s in result.doses for p in s.points
     ]
     needed = [
         [
@@ -161,7 +168,7 @@ def dose_tables(view: Overview) -> list[Table]:
             amounts(s.needed, *s.tested),
             "yes" if s.rises else "not clearly",
         ]
-        for s in view.doses
+        for s in result.doses
     ]
     note = "Read from the fitted curve. Outside the tested range there is only a bound."
     return [
@@ -194,17 +201,16 @@ def learning_table(result: Analysis) -> Table:
     return filled(Table(title, columns, rows, note.strip(), "effectivity"))
 
 
-def lost_table(view: Overview) -> Table:
-    scale, verdicts = view.scale(), {True: "yes", False: "no", None: "not measured"}
+def lost_table(groups: Sequence[tuple[str, Group]], scale: Scale) -> Table:
+    """Each group comes with the label of its run, or NONE."""
     rows = [
-        [g.arm, g.kind, scale.gain(g.peak_gain), scale.gain(g.lost), verdicts[g.forgetting]]
-        for g in view.result.groups
+        [g.arm, g.kind, label, scale.gain(g.peak_gain), scale.gain(g.lost)]
+        for label, g in groups
         if g.peak_gain.known
     ]
-    title = f"From the last peak to the end, in {scale.unit}, net of the controls"
-    return filled(
-        Table(title, ["arm", "kind", "gain at the peak", "lost since", "forgetting detected"], rows)
-    )
+    title = f"{scale.name.capitalize()} from the last peak to the end, in {scale.unit}, net of the controls"
+    note = "Each fact is read after its own last encounter, so the peak need not lie at one step of a curve."
+    return filled(Table(title, ["arm", "kind", "run", "gain at the peak", "lost since"], rows, note, "lost"))
 
 
 def forgetting_table(result: Analysis, side: str) -> Table:
@@ -213,16 +219,11 @@ def forgetting_table(result: Analysis, side: str) -> Table:
     for group in result.groups:
         if fit := (getattr(group, side) or Metrics()).retention:
             ranges.add(f"{fit.t[0]} to {fit.last_t}")
-            crossing = fit.x_intercept_log10_steps
-            rows.append(
-                [
-                    *names(group),
-                    interval(fit.decay_constant),
-                    interval(fit.r_squared),
-                    interval(crossing, 1),
-                    interval(result.in_tokens(crossing, group), 1),
-                ]
+            fits = (interval(group.get(ESTIMATORS[side] + name)) for name in ("decay_constant", "r_squared"))
+            crossings = (
+                group.get(f"{ESTIMATORS[side]}x_intercept_log10_{unit}") for unit in ("steps", "tokens")
             )
+            rows.append([*names(group), *fits, *(interval(crossing, 1) for crossing in crossings)])
     note = (
         f"The decay constant is the share of the gain lost per tenfold increase in steps, fitted from "
         f"{' or '.join(sorted(ranges))} steps after the peak. The x-intercept is where that line reaches 0, in log10 "
@@ -232,10 +233,11 @@ def forgetting_table(result: Analysis, side: str) -> Table:
     return filled(Table(f"Forgetting, {SIDES[side]}", columns, rows, note.strip(), f"forgetting-{side}"))
 
 
-def contrast_table(contrasts: Sequence[Contrast], scale: Scale, title: str, corrected: bool) -> Table:
-    prefix = "corrected_" * corrected
+def contrast_table(contrasts: Sequence[Contrast], scale: Scale, title: str, side: str, name: str) -> Table:
+    prefix = ESTIMATORS[side]
     metrics = {f"{prefix}effectivity": "effectivity", f"{prefix}decay_constant": "decay constant"}
-    metrics = ({"final_gain": "final gain", "peak_gain": "peak gain"} if corrected else {}) | metrics
+    if prefix:
+        metrics = {"final_gain": "final gain", "peak_gain": "peak gain", "change": "change"} | metrics
     cells: dict[tuple[str, str], dict[str, Estimate]] = {}
     for item in (item for item in contrasts if item.metric in metrics):
         cells.setdefault((f"{item.first} minus {item.second}", item.within), {})[item.metric] = (
@@ -244,8 +246,11 @@ def contrast_table(contrasts: Sequence[Contrast], scale: Scale, title: str, corr
     rows = [
         [*key, *(scale.gain(own.get(name, Estimate())) for name in metrics)] for key, own in cells.items()
     ]
-    title += f", {SIDES['corrected' if corrected else 'raw']}"
-    return filled(Table(title, ["difference", "within", *metrics.values()], rows))
+    columns, note = (
+        ["difference", "within", *metrics.values()],
+        "Each interval stands alone; the findings allow for their number.",
+    )
+    return filled(Table(f"{title}, {SIDES[side]}", columns, rows, note, f"{name}-{side}"))
 
 
 def law_table(result: Analysis, side: str) -> Table:
@@ -259,14 +264,15 @@ def law_table(result: Analysis, side: str) -> Table:
         f"Decay laws, {SIDES[side]}: the error on the held-out tail",
         ["arm", "kind", "log-linear", "power", "exponential", "best (in resamples)"],
         rows,
+        name=f"laws-{side}",
     )
 
 
 def split_tables(result: Analysis) -> list[Table]:
     tables, scale = [], Scale.of(result)
     for split in result.splits:
-        corrected = any(group.final_gain.known for group in split.groups)
-        metrics = [f"{'corrected_' * corrected}{name}" for name in ("effectivity", "decay_constant")]
+        side = "corrected" if any(group.final_gain.known for group in split.groups) else "raw"
+        metrics = [ESTIMATORS[side] + name for name in ("effectivity", "decay_constant")]
         rows = [
             [
                 *names(g),
@@ -276,36 +282,35 @@ def split_tables(result: Analysis) -> list[Table]:
             for g in split.groups
         ]
         columns = ["arm", "kind", "probes", "final gain", "effectivity", "decay constant"]
-        title, way = f"By {split.by.replace('_', ' ')}", SIDES["corrected" if corrected else "raw"]
+        title, name = f"By {split.by.replace('_', ' ')}", f"by-{split.by}"
         note = f"{split.description} {marked(split.groups)}".strip()
-        tables.append(filled(Table(f"{title}, {way}", columns, rows, note)))
-        tables.append(contrast_table(split.contrasts, scale, f"{title}: contrasts", corrected))
+        tables.append(filled(Table(f"{title}, {SIDES[side]}", columns, rows, note, name)))
+        tables.append(
+            contrast_table(split.contrasts, scale, f"{title}: contrasts", side, f"{name}-contrasts")
+        )
     return tables
 
 
-def sections(view: Overview) -> dict[str, list[Table]]:
+def sections(result: Analysis) -> dict[str, list[Table]]:
     """All of a run's tables but its strata, under the page's headings. Some may have no rows."""
-    result, scale, summary = view.result, view.scale(), view.summary
-    ranked = [ranking_table(leading(summary.rankings), scale, "arm")] if summary.rankings else []
-    first = dict.fromkeys([scale.measure, "accuracy"])
+    scale, ranked = Scale.of(result), []
+    if result.rankings:
+        ranked.append(summary_table(result))
+    if result.rankings and len(result.arms) > 1:
+        ranked.append(ranking_table(result.rankings, scale, "arm"))
+    measures = dict.fromkeys([result.measure, *(group.measure for group in result.table)])
+    sides = ("corrected", "raw")
     return {
-        "Results": [
-            *([summary_table(view)] if summary.rankings else []),
-            *(table for table in ranked if len(table.rows) > 1),
-            knowledge_table(view),
-            *(levels_table(view, m) for m in first),
-        ],
-        "Doses": dose_tables(view),
+        "Final gains": [*ranked, knowledge_table(result)],
+        "Doses": dose_tables(result),
         "Learning and forgetting": [
             learning_table(result),
-            lost_table(view),
-            *(forgetting_table(result, side) for side in ("corrected", "raw")),
+            lost_table([(NONE, group) for group in result.groups], scale),
+            *(forgetting_table(result, side) for side in (*sides, "control")),
+            *(law_table(result, side) for side in sides),
         ],
-        "Details": [
-            *(levels_table(view, m) for m in (*summary.measures, "greedy") if m not in first),
-            rank_table(view),
-            *(contrast_table(result.contrasts, scale, "Contrasts", corrected) for corrected in (True, False)),
-            *(law_table(result, side) for side in ("corrected", "raw")),
-            forgetting_table(result, "control"),
+        "Levels": [*(levels_table(result, measure) for measure in measures), rank_table(result)],
+        "Contrasts": [
+            contrast_table(result.contrasts, scale, "Contrasts", side, "contrasts") for side in sides
         ],
     }

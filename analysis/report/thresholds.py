@@ -1,14 +1,16 @@
 """Thresholds as sentences, tables and plain data."""
 
 import math
-from collections import defaultdict
 
-from analysis.report.export import FORMAT_VERSION, plain, status
+from analysis.report.export import FORMAT_VERSION, plain, status, warnings_object
 from analysis.report.tables import filled, marked, names
 from analysis.report.types import Row, Table
+from analysis.report.verdicts import verdict_rows
 from analysis.report.wording import NONE, Scale, amount, amounts, interval
-from analysis.stats.results import Estimate
-from analysis.stats.threshold import GroupThreshold, Sweep, Thresholds
+from analysis.stats.estimates import Estimate
+from analysis.threshold.answers import GroupThreshold, Thresholds
+from analysis.threshold.sweeps import Sweep
+from probes.log.types import regime_named
 
 PREDICTIONS = "Predictions"
 FAR = 1  # in powers of ten past the data; a prediction from further out is no headline
@@ -32,7 +34,7 @@ def _longest(group: GroupThreshold) -> str:
 
 def _goal(found: Thresholds, scale: Scale) -> str:
     if scale.is_share:
-        return f"an accuracy of {100 * found.gain:.3g}%"
+        return f"{'an' if scale.name[0] in 'aeiou' else 'a'} {scale.name} of {100 * found.gain:.3g}%"
     return f"a gain in {scale.name} of {found.gain:.3g} {scale.unit}"
 
 
@@ -89,15 +91,14 @@ def threshold_findings(found: Thresholds, scale: Scale) -> tuple[list[str], str]
     """Return a sentence to quote and one on which answer to use, and the name of that answer's table."""
     goal = _goal(found, scale)
     rough = " The x-intercept (a) is only the rough guide of Chang et al., and usually a far extrapolation."
-    rough *= not scale.is_share
+    if scale.is_share:
+        rough = ""
     sweeps = [
         sweep for sweep in found.sweeps if sweep.comparable and not math.isnan(sweep.measured_steps.value)
     ]
     groups = [group for group in found.groups if not math.isnan(group.interval_steps.value)]
     if sweeps and not found.corpus_steps:
-        sweep = min(
-            sweeps, key=lambda sweep: not sweep.measured_steps.known or sweep.measured_steps.value == 0
-        )
+        sweep = min(sweeps, key=lambda sweep: not 0 < sweep.measured_steps.value < math.inf)
         predicted = _in_range(sweep, sweep.predicted_steps)
         check = f" The model (b), fitted to '{sweep.predicted_from}', predicts {predicted} steps."
         advice = "Use the measured answer (c), since it assumes no law of forgetting."
@@ -108,21 +109,26 @@ def threshold_findings(found: Thresholds, scale: Scale) -> tuple[list[str], str]
     if groups:
         # A repeated arm shows how gains add up, which one encounter cannot.
         group = min(
-            groups, key=lambda g: (g.regime == "once", not _is_answer(g), g.decades_beyond_data > FAR)
+            groups,
+            key=lambda g: (
+                g.only_likelier,
+                not regime_named(g.regime).repeats,
+                not _is_answer(g),
+                g.decades_beyond_data > FAR,
+            ),
         )
         advice = (
             "Use the predicted answer (b), for this model, learning rate and batch only. A measured one (c) needs "
             "arms that differ in interval alone, and no corpus size."
         )
-        if found.measure != "logprob":
+        if not scale.measure.jumps:
             advice += (
                 " It also needs a model that learns such facts at a steady rate, so check it by a sweep."
             )
         return [_predicted_sentence(found, group, goal), f"{advice}{rough}"], "predicted"
     cause = "one encounter, and scores at the steps after it"
-    cause = (
-        cause if found.measure == "logprob" else "evenly spaced encounters, and scores between and after them"
-    )
+    if not scale.measure.jumps:
+        cause = "evenly spaced encounters, and scores between and after them"
     first = f"This log gives no threshold: that needs a clear gain from {cause}."
     return [first, f"There is no answer to quote.{rough}"], "x-intercept"
 
@@ -175,7 +181,7 @@ def threshold_tables(found: Thresholds, scale: Scale) -> list[Table]:
         ]
         for s in found.sweeps
     ]
-    unclear = marked(groups) if found.measure == "logprob" else marked(groups, "gain")
+    unclear = marked(groups) if scale.measure.jumps else marked(groups, "gain")
     where = f", in a corpus of {amount(corpus * per_step)} tokens" if corpus else ""
     tables = [
         Table(
@@ -197,12 +203,14 @@ def threshold_tables(found: Thresholds, scale: Scale) -> list[Table]:
             PREDICTIONS,
             ["arm", "kind", "interval", "encounters", f"{what} left", "at the peak"],
             predictions,
+            name="threshold-predictions",
         ),
         Table(
             f"(c) The {what} left by each interval",
             ["arm", "kind", "interval", "encounters", "measured", "predicted"],
             list(points.values()),
             f"It is predicted from {found.predicted_by}." if found.predicted_by else "",
+            "threshold-sweep",
         ),
         Table(
             f"(c) Measured: the longest interval that leaves {goal}",
@@ -217,20 +225,9 @@ def threshold_tables(found: Thresholds, scale: Scale) -> list[Table]:
     return [table for table in map(filled, tables) if len(table.columns) > 2]
 
 
-def threshold_notes(found: Thresholds) -> list[str]:
-    about: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for group in found.groups:
-        for note in group.notes if group.distinguishable is not False else ():
-            about[note][group.arm].append(group.kind)
-    return [
-        ", ".join(f"{arm} ({', '.join(kinds)})" for arm, kinds in arms.items()) + f": {note}"
-        for note, arms in about.items()
-    ]
-
-
-def thresholds_object(found: Thresholds) -> Row:
-    quantity = "level" if found.measure == "accuracy" else "gain"
-    data = {"format_version": FORMAT_VERSION, "quantity": quantity} | plain(found)
+def thresholds_object(found: Thresholds, scale: Scale) -> Row:
+    data: Row = {"format_version": FORMAT_VERSION, "quantity": "level" if scale.is_share else "gain"}
+    data |= plain(vars(found) | {"verdicts": verdict_rows(found.verdicts)} | warnings_object(found.warnings))
     for group, entry in zip(found.groups, data["groups"], strict=True):
         reached = status(group.interval_steps, "never_reached", "always_reached")
         entry["status"] = "undetermined" if group.undetermined else reached

@@ -4,21 +4,16 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from analysis.stats.prepared import PROPORTIONS, is_per_token
-from analysis.stats.results import Analysis, Estimate
+from analysis.stats.estimates import Estimate
+from analysis.stats.run import Analysis
+from probes.measures import Measure
 
 NONE = "-"
-MEASURE_NAMES = {
-    "logprob": "log probability",
-    "specific": "specific log probability",
-    "margin": "margin",
-    "accuracy": "accuracy",
-    "greedy": "share of greedy answers",
-}
 GLOSSARY = (
     "An arm is a set of facts that are injected on one schedule, and the controls are facts that never are. A "
     "probe is an input with a target to complete it, and its kind says how it relates to the injected text. A "
-    "group is one arm's probes of one kind. Brackets hold 95% intervals."
+    "group is one arm's probes of one kind. Brackets hold 95% confidence intervals. The verdicts and findings are "
+    "tested together, so that the chance of any false claim among them is 5%."
 )
 
 
@@ -80,29 +75,31 @@ def listed(words: Sequence[str], most: int = 4) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
+def quoted(names: Sequence[str]) -> str:
+    return listed([f"'{name}'" for name in names])
+
+
 class Scale(NamedTuple):
     """How the values of one measure are named and written."""
 
-    measure: str
+    measure: Measure
     unit: str  # of a gain
 
     @classmethod
-    def of(cls, result: Analysis, measure: str | None = None) -> "Scale":
-        measure = measure or result.settings.measure
-        return cls.named(measure, is_per_token(measure, result.log))
-
-    @classmethod
-    def named(cls, measure: str, per_token: bool) -> "Scale":
-        nats = "nats per token" if per_token else "nats"
-        return cls(measure, "percentage points" if measure in PROPORTIONS else nats)
+    def of(cls, result: Analysis, measure: Measure | None = None) -> "Scale":
+        measure, log = measure or result.measure, result.log
+        if measure.is_share:
+            return cls(measure, "percentage points")
+        summed = log is not None and (log.reduce == "sum" or log.span == "first")
+        return cls(measure, "nats per token" if measure.per_token and not summed else "nats")
 
     @property
     def name(self) -> str:
-        return MEASURE_NAMES[self.measure]
+        return self.measure.label
 
     @property
     def is_share(self) -> bool:
-        return self.unit == "percentage points"
+        return self.measure.is_share
 
     @property
     def level_label(self) -> str:
@@ -116,4 +113,4 @@ class Scale(NamedTuple):
 
     def said(self, found: Estimate) -> str:
         """A gain with its unit, for a sentence."""
-        return f"{self.gain(found)} {self.unit}" + " (no interval)" * math.isnan(found.low)
+        return f"{self.gain(found)} {self.unit}" + (" (no interval)" if math.isnan(found.low) else "")

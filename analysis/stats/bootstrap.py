@@ -1,4 +1,4 @@
-"""Resampling facts.
+"""The cluster bootstrap over facts.
 
 An array of *draws* has the estimate in row 0 and one resample in each further row, so that any formula
 is applied to both at once. The spread of plain resamples is too narrow for a few facts, just as a normal
@@ -7,15 +7,11 @@ sqrt(n / χ²ₙ₋₁), which makes the draws of a mean follow Student's t. Per
 also for differences between arms of unequal size, and through ratios and fits.
 """
 
-import copy
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from analysis.stats.results import Estimate
-
-TAIL = 0.025
 BLOCK = 2**21  # elements in one temporary array
 TABLE_FACTS = 48  # up to so many, a table of running totals by fact is faster than one by resample
 
@@ -36,33 +32,54 @@ def centred(values: np.ndarray) -> np.ndarray:
 
 
 class Resampler:
-    """The resamples of one arm's facts. They depend on the seed and the facts alone, so they pair up."""
+    """The resamples of one arm's facts. They depend on the seed and the facts alone, so they pair up.
 
-    def __init__(self, facts: Sequence[int], resamples: int, seed: int) -> None:
+    `facts` rise. `clusters` numbers from 0 those that are drawn together; by default each is drawn alone.
+    """
+
+    def __init__(self, facts: Sequence[int], resamples: int, seed: int, clusters: Sequence[int] = ()) -> None:
         self.facts = np.array(sorted(facts))
-        n = len(self.facts)
-        gaps = np.flatnonzero(np.diff(self.facts) > 1)  # with the first fact and n, they identify the set
-        rng = np.random.default_rng([seed, self.facts[0], n, *self.facts[gaps], *self.facts[gaps + 1]])
+        self.clusters = np.array(clusters or range(len(facts)))
+        self._key = hash((tuple(facts), tuple(clusters), resamples, seed))
+        gaps = np.flatnonzero(
+            np.diff(self.facts) > 1
+        )  # with the first fact and the count, they identify the set
+        rng = np.random.default_rng(
+            [seed, self.facts[0], len(facts), *self.facts[gaps], *self.facts[gaps + 1]]
+        )
+        n = self.clusters.max() + 1
         picks = rng.integers(n, size=(resamples, n)) + n * np.arange(resamples)[:, None]
         counts = np.bincount(picks.ravel(), minlength=resamples * n).reshape(resamples, n)
-        self.counts = np.vstack([np.ones(n), counts])  # (draws, facts)
+        self._cluster_counts = np.vstack([np.ones(n), counts])  # (draws, clusters)
+        self.counts = self._cluster_counts[:, self.clusters]  # (draws, facts)
         self._chi_squared = np.cumsum(rng.standard_normal((resamples, n)) ** 2, axis=1)
-        self._widening = 1.0
 
-    def widened(self, factor: float) -> "Resampler":
-        """The same resamples, with their spread multiplied, for facts that are not independent."""
-        other = copy.copy(self)
-        other._widening = factor
-        return other
+    def __hash__(self) -> int:
+        return self._key
 
-    def stretch(self, draws: np.ndarray, facts: int) -> np.ndarray:
-        """Widen plain resamples of a statistic that rests on so many facts."""
-        factor = np.sqrt(facts / self._chi_squared[:, facts - 2]) if facts > 1 else np.array([np.nan])
-        moved = draws - draws[0]
-        moved[1:] *= self._widening * factor.reshape(-1, *[1] * (draws.ndim - 1))
-        moved += draws[0]
-        moved[0] = draws[0]
-        return moved
+    def __eq__(self, other: object) -> bool:
+        return hash(other) == self._key
+
+    def cluster_of(self, facts: np.ndarray) -> np.ndarray:
+        return self.clusters[np.searchsorted(self.facts, facts)]
+
+    def _stretches(self, clusters: int) -> np.ndarray:
+        """Return (draws,), with 1 for the estimate itself."""
+        if clusters < 2:
+            return np.r_[1, np.full(len(self._chi_squared), np.nan)]
+        return np.r_[1, np.sqrt(clusters / self._chi_squared[:, clusters - 2])]
+
+    def stretch(self, draws: np.ndarray, facts: np.ndarray) -> np.ndarray:
+        """Widen plain resamples of a statistic that rests on these facts."""
+        factor = self._stretches(len(np.unique(self.cluster_of(facts))))
+        return draws[0] + (draws - draws[0]) * factor.reshape(-1, *[1] * (draws.ndim - 1))
+
+    def moves(self, errors: np.ndarray, degrees_of_freedom: int) -> np.ndarray:
+        """Return (draws,): how far each resample moves a mean whose clusters have these errors."""
+        shrink = math.sqrt(
+            degrees_of_freedom / (degrees_of_freedom + 1)
+        )  # the errors hold this correction too
+        return (self._cluster_counts - 1) @ errors * shrink * self._stretches(degrees_of_freedom + 1)
 
     def plain_mean(self, facts: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """Unstretched draws of Σ sums / Σ counts, from (facts, columns) arrays."""
@@ -77,10 +94,9 @@ class Resampler:
             facts, np.where(known, values, 0) * weights[:, None], known * weights[:, None]
         )
         sizes = known.sum(0)
-        if len(distinct := np.unique(sizes)) == 1:
-            return self.stretch(plain, distinct[0])
-        for size in distinct:
-            plain[:, sizes == size] = self.stretch(plain[:, sizes == size], size)
+        for size in np.unique(sizes):
+            columns = sizes == size
+            plain[:, columns] = self.stretch(plain[:, columns], facts[known[:, columns.argmax()]])
         return plain
 
     def plain_filtered_mean(self, owners: np.ndarray, values: np.ndarray, factor: float) -> np.ndarray:
@@ -94,8 +110,7 @@ class Resampler:
         return np.concatenate([_filtered_means(block, columns, values, factor) for block in blocks])
 
     def filtered_mean(self, owners: np.ndarray, values: np.ndarray, factor: float) -> np.ndarray:
-        facts = len(np.unique(owners[~np.isnan(values)]))
-        return self.stretch(self.plain_filtered_mean(owners, values, factor), facts)
+        return self.stretch(self.plain_filtered_mean(owners, values, factor), owners[~np.isnan(values)])
 
 
 def _filtered_means(counts: np.ndarray, columns: np.ndarray, values: np.ndarray, factor: float) -> np.ndarray:
@@ -149,29 +164,3 @@ def inside_fences(values: np.ndarray, factor: float) -> np.ndarray:
     above = np.take_along_axis(ordered, np.ceil(position).astype(int), 0)
     low, high = _fences(below + (above - below) * (position % 1), factor)
     return (values >= low) & (values <= high)
-
-
-def estimate(draws: np.ndarray) -> Estimate:
-    """Summarise one statistic's draws. Infinite draws count, so an unbounded interval stays unbounded."""
-    value = float(draws[0])
-    ordered = np.sort(draws[1:])
-    if len(ordered) and math.isnan(ordered[-1]):  # NaN sorts last
-        ordered = ordered[~np.isnan(ordered)]
-    if math.isnan(value) or len(ordered) < max(1, len(draws) // 2):
-        return Estimate(value, draws=draws)
-    cut = max(0, round(TAIL * (len(ordered) + 1)) - 1)
-    return Estimate(value, min(float(ordered[cut]), value), max(float(ordered[-1 - cut]), value), draws)
-
-
-def difference(first: Estimate, second: Estimate) -> Estimate:
-    if first.draws is None or second.draws is None:
-        return Estimate(first.value - second.value)
-    return estimate(first.draws - second.draws)
-
-
-def average(estimates: Sequence[Estimate]) -> Estimate:
-    """The mean of estimates whose resamples pair up."""
-    draws = [item.draws for item in estimates if item.draws is not None]
-    if len(draws) < len(estimates):
-        return Estimate(float(np.mean([item.value for item in estimates])))
-    return estimate(np.mean(draws, axis=0))

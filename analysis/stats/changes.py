@@ -1,16 +1,93 @@
-"""Plain changes between two steps, probe by probe, and the intervals of their means."""
+"""Means over probes, and their changes between two steps net of the controls: a difference-in-differences."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from analysis.stats.bootstrap import centred, nanmean
-from analysis.stats.raw import Probes
-from analysis.stats.timing import Clock, Timing
+from analysis.stats.bootstrap import Resampler, centred, nanmean, ratio
+from analysis.stats.estimates import Band, Error, Estimate, of_errors, student, welch
+from analysis.stats.timing import StepIndex
 
 
 @dataclass(frozen=True)
-class Changes:
+class Probes:
+    """The probes of one kind in one arm, in order of fact."""
+
+    columns: np.ndarray  # (probes,) in the log
+    owners: np.ndarray  # (probes,) the fact of each
+    scores: np.ndarray  # (probes, rows) as they were logged
+    series: np.ndarray  # (probes, rows) with the same mean, but without what belongs to the answer alone
+    error_scale: np.ndarray  # (probes,) corrects each residual, where residuals are not independent noise
+    resampler: Resampler
+
+    @property
+    def facts(self) -> int:
+        return len(np.unique(self.owners))
+
+
+class Mean(NamedTuple):
+    """Some columns of means, with what their intervals need."""
+
+    value: np.ndarray  # (columns,)
+    errors: dict[Resampler, Error]
+
+    def minus(self, other: "Mean") -> "Mean":
+        """`other` is of other facts."""
+        negated = {
+            key: Error(-error.by_cluster, error.degrees_of_freedom) for key, error in other.errors.items()
+        }
+        return Mean(self.value - other.value, self.errors | negated)
+
+    def band(self) -> Band:
+        error, degrees = welch(self.errors.values())
+        half = error * student(degrees)
+        return Band(self.value, self.value - half, self.value + half)
+
+    def estimate(self, column: int = 0) -> Estimate:
+        errors = {
+            key: Error(error.by_cluster[:, column], error.degrees_of_freedom[column])
+            for key, error in self.errors.items()
+        }
+        return of_errors(float(self.value[column]), errors)
+
+
+def mean_of(probes: Probes, values: np.ndarray) -> Mean:
+    """The means of (probes, columns), with Bell and McCaffrey's cluster-robust errors (CR2). NaN is left out."""
+    values = values.astype(np.float64)
+    clusters = probes.resampler.cluster_of(probes.owners)
+    sums, counts = np.zeros((2, probes.resampler.clusters.max() + 1, values.shape[1]))
+    np.add.at(sums, clusters, centred(values) * probes.error_scale[:, None])
+    np.add.at(counts, clusters, ~np.isnan(values))
+    total = counts.sum(0)
+    errors = np.nan_to_num(ratio(sums, np.sqrt(total * (total - counts))))
+    return Mean(nanmean(values, 0), {probes.resampler: Error(errors, np.count_nonzero(counts, 0) - 1)})
+
+
+def level_band(probes: Probes, values: np.ndarray, is_share: bool) -> Band:
+    """A share gets Wilson's interval at the effective number of probes, which is not empty at 0 or 1."""
+    mean = mean_of(probes, values)
+    if not is_share:
+        return mean.band()
+    share = np.clip(mean.value.round(12), 0, 1)
+    (error, degrees), spread = welch(mean.errors.values()), share * (1 - share)
+    # Where all probes agree, nothing shows how alike a fact's probes are, so each fact counts once.
+    # Nor is a share known more finely than to one probe.
+    size = np.where(spread > 0, spread / np.maximum(error, 1 / len(values)) ** 2, degrees + 1)
+    pull = ratio(student(degrees) ** 2, size)
+    middle, half = (share + pull / 2) / (1 + pull), np.sqrt(pull * spread + pull**2 / 4) / (1 + pull)
+    return Band(share, np.clip(middle - half, 0, share), np.clip(middle + half, share, 1))
+
+
+def level(probes: Probes, values: np.ndarray, is_share: bool) -> Estimate:
+    """The mean of one value a probe, with the interval that its curve has."""
+    band = level_band(probes, values[:, None], is_share)
+    found = mean_of(probes, values[:, None]).estimate()
+    return replace(found, value=band.value.item(), low=band.low.item(), high=band.high.item())
+
+
+class Changes(NamedTuple):
     own: np.ndarray  # (probes,)
     net: np.ndarray  # (probes,) minus the controls' mean change over the same steps
     control: (
@@ -18,61 +95,45 @@ class Changes:
     )  # (control probes,) minus that mean, averaged over the arm's steps; empty without them
 
 
-def read_changes(
-    probes: Probes, controls: Probes | None, timing: Timing, clock: Clock, since: np.ndarray, at: np.ndarray
-) -> Changes:
-    """`since` and `at` are (schedules, columns), and each probe's change is its mean over the columns."""
-    schedules = timing.schedules(probes.owners)
-    since, at = since[schedules], at[schedules]  # (probes, columns)
-    own = clock.read(probes.series, at) - clock.read(probes.series, since)
-    if controls is None:
-        return Changes(nanmean(own, 1), nanmean(own, 1), np.empty(0))
-    # Each distinct pair of steps is read once. A complex number holds a pair, and sorts fast.
-    _, first, which = np.unique(since.ravel() + 1j * at.ravel(), return_index=True, return_inverse=True)
-    spans = since.ravel()[first], at.ravel()[first]
-    other = clock.read(controls.series, spans[1]) - clock.read(controls.series, spans[0])  # (controls, spans)
-    drift, uses = nanmean(other, 0), np.bincount(which.ravel(), ~np.isnan(own.ravel()))
-    return Changes(
-        nanmean(own, 1), nanmean(own - drift[which].reshape(own.shape), 1), nanmean(other - drift, 1, uses)
-    )
+@dataclass(frozen=True)
+class Compared:
+    """An arm's probes of one kind, beside the controls' if there are any."""
 
+    probes: Probes
+    controls: Probes | None
+    index: StepIndex
 
-def final_changes(probes: Probes, controls: Probes | None, timing: Timing, clock: Clock) -> Changes:
-    """From before each fact's first encounter to the log's last step."""
-    start = timing.baseline[:, :1]
-    return read_changes(probes, controls, timing, clock, start, np.full(start.shape, clock.last))
+    def changes(self, since: np.ndarray, at: np.ndarray, limit: np.ndarray | None = None) -> Changes:
+        """The steps are (probes, columns), and a probe's change is its mean over the columns.
 
+        `at` is not interpolated from a row after `limit`.
+        """
+        read = self.index.read
+        since, at, limit = np.broadcast_arrays(since, at, self.index.last if limit is None else limit)
+        own = read(self.probes.series, at, limit) - read(self.probes.series, since)
+        if self.controls is None:
+            return Changes(nanmean(own, 1), nanmean(own, 1), np.empty(0))
+        # The controls are read once for each distinct span.
+        spans, which = np.unique([since.ravel(), at.ravel(), limit.ravel()], axis=1, return_inverse=True)
+        series = self.controls.series
+        other = read(series, spans[1], spans[2]) - read(series, spans[0])  # (control probes, spans)
+        drift, uses = nanmean(other, 0), np.bincount(which.ravel(), ~np.isnan(own.ravel()))
+        net = own - drift[which].reshape(own.shape)
+        return Changes(nanmean(own, 1), nanmean(net, 1), nanmean(other - drift, 1, uses))
 
-def mean_draws(probes: Probes, values: np.ndarray) -> np.ndarray:
-    """From one value a probe to (draws,) of their mean."""
-    facts, starts, known = probes.owners[probes.starts], probes.starts, ~np.isnan(values)
-    sums = np.add.reduceat(np.where(known, values, 0), starts, dtype=np.float64)
-    counts = np.add.reduceat(known, starts, dtype=np.float64)
-    resampler = probes.resampler_for(values)
-    plain = resampler.plain_mean(facts, sums[:, None], counts[:, None])[:, 0]
-    return resampler.stretch(plain, int(np.count_nonzero(counts)))
+    def gain(self, changes: Changes) -> Estimate:
+        """The mean net change, with the controls' uncertainty. Without controls it is the plain change."""
+        mean = mean_of(self.probes, changes.net[:, None])
+        if self.controls:
+            mean = mean.minus(mean_of(self.controls, changes.control[:, None]))
+        return mean.estimate()
 
-
-def net_draws(probes: Probes, controls: Probes | None, net: np.ndarray, control: np.ndarray) -> np.ndarray:
-    """Return (draws,) of the mean of `Changes.net`, with the controls' uncertainty."""
-    own = mean_draws(probes, net)
-    return own - mean_draws(controls, control) if controls else own
-
-
-def standard_errors(probes: Probes, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the standard error of each mean of (probes, columns), and the number of facts that it rests on."""
-    starts, known, residuals = probes.starts, ~np.isnan(values), centred(values)
-    facts = np.logical_or.reduceat(known, starts).sum(0)
-    squares = (np.add.reduceat(residuals, starts) ** 2).sum(0) * facts / np.maximum(facts - 1, 1)
-    errors = np.where(facts > 1, np.sqrt(squares) / np.maximum(known.sum(0), 1), np.nan)
-    return errors * (probes.ties.widening(residuals) if probes.ties else 1), facts
-
-
-def student(facts: np.ndarray | int) -> np.ndarray:
-    """The standard errors in half of a 95% interval; NaN for fewer than 2 facts."""
-    from scipy.special import stdtrit  # slow to import, and `analyze` itself needs none
-
-    sizes, which = np.unique(facts, return_inverse=True)
-    return np.where(sizes > 1, stdtrit(np.maximum(sizes - 1, 1), 0.975), np.nan)[which].reshape(
-        np.shape(facts)
-    )
+    def gain_to_readings(
+        self, since: np.ndarray, readings: Sequence[tuple[np.ndarray, np.ndarray]]
+    ) -> Estimate:
+        """The gain up to steps that were cross-fitted. A reading is (probes, 1) steps, and the controls to use."""
+        each = [self.changes(since, at) for at, _ in readings]
+        used = np.array([controls for _, controls in readings])  # (readings, control probes)
+        net = nanmean(np.array([changes.net for changes in each]), 0, used.sum(1)[:, None])
+        control = nanmean(np.array([changes.control for changes in each]), 0, used)
+        return self.gain(Changes(net, net, control))

@@ -1,8 +1,8 @@
-"""Gains corrected for drift and for the bias of taking a maximum.
+"""Effectivity and retainability, corrected for drift and for the bias of taking a maximum.
 
 Drift: the controls' mean change over the very same steps is subtracted.
 
-The maximum: each fact is read at a peak step that was chosen on *other* facts, so its own noise cannot
+The maximum (cross-fitting): each fact is read at a peak step that was chosen on *other* facts, so its own noise cannot
 raise its gain. That holds for the controls too, since all facts of an arm share the controls' noise. Facts
 are dealt into folds on a circle, and a fold's step is chosen on the half circle after it. With all other
 folds, two folds would choose for each other; their values would be correlated, and intervals too narrow.
@@ -14,12 +14,12 @@ from functools import cached_property
 
 import numpy as np
 
-from analysis.stats.bootstrap import estimate, nanmean, ratio
-from analysis.stats.changes import read_changes
+from analysis.stats.bootstrap import nanmean, ratio
+from analysis.stats.changes import Probes
 from analysis.stats.decay import MIN_POINTS, Bins, CurveDraws, fit_retention
-from analysis.stats.raw import Probes
-from analysis.stats.results import Estimate, Metrics, Retention
-from analysis.stats.timing import NEVER, Clock, Timing
+from analysis.stats.estimates import estimate
+from analysis.stats.results import Metrics, Retention
+from analysis.stats.timing import NEVER, StepIndex, Timing
 
 MAX_FOLDS = 9
 MAX_MISSING = 0.1  # a probe that lacks more of its steps would make its fact's mean jump
@@ -33,30 +33,30 @@ class Facts:
     series: np.ndarray  # (facts, rows)
     weights: np.ndarray  # (facts,) the count of probes, so that a mean over facts is one over probes
     probes: Probes
-    start: np.ndarray  # (facts,) the level from which each series counts
 
     @property
     def folds(self) -> np.ndarray:
         return np.arange(len(self.numbers)) % MAX_FOLDS
 
-    def mean(self, values: np.ndarray, by_probe: np.ndarray | None = None) -> np.ndarray:
-        """From (facts, columns) to (draws, columns). `by_probe` shows how foils tie these values together."""
-        resampler = self.probes.usual_resampler if by_probe is None else self.probes.resampler_for(by_probe)
-        return resampler.mean(self.numbers, values, self.weights)
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        """From (facts, columns) to (draws, columns)."""
+        draws = self.probes.resampler.mean(self.numbers, values, self.weights)
+        return draws[0] + (draws - draws[0]) * np.sqrt(np.mean(self.probes.error_scale**2))
 
 
 def by_fact(probes: Probes) -> Facts | None:
+    """Return None for fewer than two facts, since a fact needs others to choose its peak."""
     known = ~np.isnan(probes.series)  # (probes, rows)
     scored = known.sum(1)
     keep = (scored > 0) & (scored >= (1 - MAX_MISSING) * np.median(scored))
-    if not keep.any():
+    if len(np.unique(probes.owners[keep])) < 2:
         return None
     series, known = probes.series[keep], known[keep]
     start = series[np.arange(len(series)), known.argmax(1)]
     numbers, first, sizes = np.unique(probes.owners[keep], return_index=True, return_counts=True)
     sums = np.add.reduceat(np.where(known, series - start[:, None], 0), first, dtype=np.float64)
     means = ratio(sums, np.add.reduceat(known, first, dtype=np.int32))
-    return Facts(numbers, means, sizes.astype(float), probes, np.add.reduceat(start, first) / sizes)
+    return Facts(numbers, means, sizes.astype(float), probes)
 
 
 @dataclass(frozen=True)
@@ -67,18 +67,18 @@ class Gains:
     control: np.ndarray  # (controls, columns), minus the controls' mean, averaged over the arm's schedules
 
 
-class Corrector:
-    """Reads a group's gains net of drift. Without controls the drift is taken as 0.
+class CrossFit:
+    """Finds a group's peak, and reads its gains there. Without controls the drift is taken as 0.
 
     Steps are given as (schedules, columns) arrays, like those of `Timing`.
     """
 
-    def __init__(self, facts: Facts, controls: Facts | None, timing: Timing, clock: Clock) -> None:
-        self.facts, self.controls, self.timing, self.clock = facts, controls, timing, clock
+    def __init__(self, facts: Facts, controls: Facts | None, timing: Timing, index: StepIndex) -> None:
+        self.facts, self.controls, self.timing, self.index = facts, controls, timing, index
         self.schedules = timing.schedules(facts.numbers)  # (facts,) each one's row in the timing's arrays
         # (rows,): what training does to facts that it never shows.
         drift = (
-            nanmean(controls.series, 0, controls.weights[:, None]) if controls else np.zeros(len(clock.steps))
+            nanmean(controls.series, 0, controls.weights[:, None]) if controls else np.zeros(len(index.steps))
         )
         self._arm = facts.series - drift  # (facts, rows)
         # (controls, rows). Their mean is 0, but resampling them carries the drift's uncertainty into each gain.
@@ -105,7 +105,7 @@ class Corrector:
         return list(sets.values())
 
     def _change(self, series: np.ndarray, since: np.ndarray, at: np.ndarray, limit: np.ndarray) -> np.ndarray:
-        return self.clock.read(series, at, limit) - self.clock.read(series, since)
+        return self.index.read(series, at, limit) - self.index.read(series, since)
 
     def choose_peaks(self, final_only: bool = False) -> tuple[np.ndarray, int]:
         """Return the steps from encounter to peak by (fold, control fold), and those of the whole group."""
@@ -159,70 +159,58 @@ class Corrector:
         `peaks` is (folds, control folds). A fact is read once for each control fold, at the lag that neither it
         nor those controls chose, and the readings are averaged.
         """
-        cells, clock = self._cell_of, self.clock
+        cells, index = self._cell_of, self.index
         end, limit = (np.full((len(at), 1), -NEVER) if x is None else x for x in (end, limit))
         since, at, end, limit = (
             x[self._cell_schedules] for x in (since, at, end, limit)
         )  # a row for each cell
         peaks = np.zeros((MAX_FOLDS, MAX_FOLDS), int) if peaks is None else peaks
-        lags, before = peaks[self._cell_folds], clock.read(self._arm, since[cells])
+        lags, before = peaks[self._cell_folds], index.read(self._arm, since[cells])
         # Control folds that give the same lags are read together.
         labels = (peaks[:, :, None] == peaks[:, None]).all(0).argmax(1)
         arm, shares = np.zeros((2, len(self._arm), at.shape[1]))  # (facts, columns)
         sums, weights = np.zeros((2, len(self._control), at.shape[1]))  # (controls, columns)
         for alike in self._alike_controls(labels):
             steps = np.minimum(at + lags[:, self._control_folds[alike[0]], None], end)
-            own = clock.read(self._arm, steps[cells], limit[cells]) - before
+            own = index.read(self._arm, steps[cells], limit[cells]) - before
             known, share = ~np.isnan(own), self._control_weights[alike].sum()
             arm += np.where(known, own, 0) * share
             shares += known * share
             # (cells, columns): the weight of the facts that were read there, if these controls can be too.
             weight = np.add.reduceat((known * self.facts.weights[:, None])[self._by_cell], self._cell_starts)
-            sample = np.broadcast_to(self._control[alike[0]], (len(steps), len(clock.steps)))
+            sample = np.broadcast_to(self._control[alike[0]], (len(steps), len(index.steps)))
             weight *= ~np.isnan(self._change(sample, since, steps, limit))
             others = self._filled[alike]
-            sums[alike] = clock.weighted_sum(others, steps, weight) - clock.weighted_sum(
+            sums[alike] = index.weighted_sum(others, steps, weight) - index.weighted_sum(
                 others, since, weight
             )
             weights[alike] = weight.sum(0)
         return Gains(ratio(arm, shares), ratio(sums, weights))
 
-    def draws(self, gains: Gains, span: tuple[np.ndarray, np.ndarray] | None = None) -> np.ndarray:
-        """Resample the arm and the controls, each with its own stretch, into (draws, columns).
-
-        `span` is the steps between which the gains were read. It lets ties be measured on these very gains.
-        """
-        arm = control = None
-        if span and self.facts.probes.ties:
-            others = self.controls.probes if self.controls else None
-            changes = read_changes(self.facts.probes, others, self.timing, self.clock, *span)
-            arm, control = changes.net, changes.control
-        own = self.facts.mean(gains.arm, arm)
-        return own - self.controls.mean(gains.control, control) if self.controls else own
+    def draws(self, gains: Gains) -> np.ndarray:
+        """Resample the arm and the controls, each with its own stretch, into (draws, columns)."""
+        own = self.facts.mean(gains.arm)
+        return own - self.controls.mean(gains.control) if self.controls else own
 
     @cached_property
     def _peaks(self) -> tuple[np.ndarray, int]:
         return self.choose_peaks()
 
     @cached_property
-    def _last_peaks(self) -> tuple[np.ndarray, int]:
+    def last_peaks(self) -> tuple[np.ndarray, int]:
         """Those after the last encounter, whose window is never cut short."""
         cut = (self.timing.gaps < self.timing.window).any()
         return self.choose_peaks(final_only=True) if cut else self._peaks
-
-    def peak_step(self) -> int:
-        return self._last_peaks[1]
 
     def metrics(self, t: np.ndarray) -> tuple[Metrics, int]:
         """Return the corrected metrics, and the lag of the group's peak."""
         timing, (peaks, peak_step) = self.timing, self._peaks
         each = self.gains(timing.baseline, timing.at, peaks, timing.end, timing.following)
         pooled = Gains(nanmean(each.arm, 1)[:, None], nanmean(each.control, 1)[:, None])
-        span = timing.baseline, np.minimum(timing.at + peak_step, timing.end)
         metrics = Metrics(
-            effectivity=estimate(self.draws(pooled, span)[:, 0]),
+            effectivity=estimate(self.draws(pooled)[:, 0]),
             per_encounter=tuple(map(estimate, self.draws(each).T)),
-            retention=self._retention(self._last_peaks[0], t),
+            retention=self._retention(self.last_peaks[0], t),
         )
         return metrics, peak_step
 
@@ -258,27 +246,6 @@ class Corrector:
     def _mean(self, gains: Gains) -> np.ndarray:
         own = nanmean(gains.arm, 0, self.facts.weights[:, None])
         return own - nanmean(gains.control, 0, self._control_weights[:, None])
-
-    def final_gain(self) -> Estimate:
-        """The change from before the first encounter to the log's last step."""
-        start = self.timing.baseline[:, :1]
-        span = start, np.full(start.shape, self.clock.last)
-        return estimate(self.draws(self.gains(*span), span)[:, 0])
-
-    def peak_and_loss(self) -> tuple[Estimate, Estimate]:
-        """The gain at the peak after the last encounter, and how much of it is gone at the log's last step.
-
-        Where that encounter's window cannot be measured, the first scored step after it stands in for the peak.
-        """
-        timing, clock, (peaks, lag) = self.timing, self.clock, self._last_peaks
-        start, final = timing.baseline[:, :1], timing.of_final(timing.at)[:, None]
-        after = clock.row(final) + 1  # a row that exists, since the log ends after every encounter
-        measured = timing.of_final(timing.end)[:, None] != NEVER
-        at, end = (np.where(measured, own, clock.steps[after]) for own in (final, clock.last))
-        usual = np.minimum(at + lag, end)
-        peak = estimate(self.draws(self.gains(start, at, peaks, end), (start, usual))[:, 0])
-        last = np.where((after + MIN_POINTS <= len(clock.steps)) & (usual < clock.last), clock.last, NEVER)
-        return peak, estimate(self.draws(self.gains(last, at, peaks, end), (last, usual))[:, 0])
 
 
 def _half_circle(folds: int) -> np.ndarray:

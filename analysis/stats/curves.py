@@ -1,105 +1,71 @@
 """Mean curves by step, and values by fact, for every arm and in every measure that a log has."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from analysis.stats.bootstrap import nanmean, ratio
-from analysis.stats.changes import final_changes, mean_draws, standard_errors, student
-from analysis.stats.prepared import GREEDY, PROPORTIONS, PreparedLog
-from analysis.stats.raw import Probes
-from analysis.stats.results import Analysis, Estimate, Group
-from analysis.stats.summary_types import Band, Curve, FactValue
+from analysis.stats.bootstrap import ratio
+from analysis.stats.changes import Mean, Probes, level_band, mean_of
+from analysis.stats.estimates import Band
+from analysis.stats.prepared import PreparedLog
+from analysis.stats.results import Group
 from analysis.stats.timing import encounters_by_fact
+from probes.log.types import ProbeLog
 
 
-def all_measures(prepared: PreparedLog) -> tuple[str, ...]:
-    return prepared.measures + (GREEDY,) * (prepared.log.greedy is not None)
+@dataclass(frozen=True)
+class Curve:
+    """The mean over a group's probes at each scored step."""
+
+    group: Group
+    steps: np.ndarray = field(repr=False)
+    level: Band = field(repr=False)
+    change: Band = field(repr=False)  # since the log's first step
+    gain: Band | None = field(repr=False)  # that change minus the controls'; None for them, and without them
 
 
-def mean_band(probes: Probes, values: np.ndarray, proportion: bool = False) -> Band:
-    """The means of (probes, columns) with Student's interval over facts, which is what the resamples follow.
-
-    A proportion gets Wilson's interval at the effective number of probes, which is not empty at 0 or 1.
-    """
-    values = values.astype(np.float64)
-    mean, (errors, facts) = nanmean(values, 0), standard_errors(probes, values)
-    t = student(facts)
-    if not proportion:
-        return Band(mean, mean - t * errors, mean + t * errors)
-    spread = mean * (1 - mean)
-    # Where all probes agree, nothing shows how alike a fact's probes are, so each fact counts once.
-    size = np.where(spread > 0, np.fmin(ratio(spread, errors**2), (~np.isnan(values)).sum(0)), facts)
-    pull = ratio(t**2, size)
-    middle, half = (mean + pull / 2) / (1 + pull), np.sqrt(pull * spread + pull**2 / 4) / (1 + pull)
-    return Band(mean, np.clip(middle - half, 0, mean), np.clip(middle + half, mean, 1))
+def _change(probes: Probes) -> Mean:
+    return mean_of(probes, probes.series - probes.series[:, :1])
 
 
-def levels(probes: Probes, measure: str) -> tuple[Estimate, Estimate]:
-    """The means at the first step and at the last, with the intervals that their curve has there."""
-    band = mean_band(probes, probes.series[:, [0, -1]], measure in PROPORTIONS)
-    start, end = np.transpose([band.value, band.low, band.high]).tolist()
-    return Estimate(*start), replace(Estimate(*end), draws=mean_draws(probes, probes.series[:, -1]))
-
-
-def _change(probes: Probes) -> Band:
-    return mean_band(probes, probes.series - probes.series[:, :1])
-
-
-def mean_curves(result: Analysis) -> tuple[Curve, ...]:
-    """One curve for each measure of the log, arm and kind."""
-    if result.log is None:
-        return ()
-    prepared, curves = PreparedLog(result.log, result.settings), []
-    for measure in all_measures(prepared):
-        drifts: dict[str, Band] = {}
-        for timing, kind, probes, controls in prepared.cells(measure):
-            change, gain = _change(probes), None
-            if controls:
-                drift = drifts[kind] = drifts.get(kind) or _change(controls)
-                net = change.value - drift.value
-                half = np.hypot(change.high - change.value, drift.high - drift.value)
-                gain = Band(net, net - half, net + half)
-            level = mean_band(probes, probes.series, measure in PROPORTIONS)
-            names, chance = (
-                (timing.arm.name, timing.arm.regime, kind, measure),
-                prepared.chance(probes, measure),
-            )
-            curves.append(Curve(*names, prepared.clock.steps, level, change, gain, chance))
+def mean_curves(prepared: PreparedLog, table: tuple[Group, ...]) -> tuple[Curve, ...]:
+    """One curve for each group of the table."""
+    cells = (cell for measure in prepared.scores for cell in prepared.cells(measure))
+    curves = []
+    for cell, group in zip(cells, table, strict=True):
+        probes, controls = cell.compared.probes, cell.compared.controls
+        gain = _change(probes).minus(_change(controls)).band() if controls else None
+        level = level_band(cell.probes, cell.probes.series, cell.measure.is_share)
+        curves.append(Curve(group, prepared.index.steps, level, _change(cell.probes).band(), gain))
     return tuple(curves)
 
 
-def fact_values(result: Analysis) -> tuple[FactValue, ...]:
-    """One entry for each fact, kind and measure, in order of fact."""
-    if result.log is None:
-        return ()
-    prepared, found = PreparedLog(result.log, result.settings), []
-    for measure in all_measures(prepared):
-        controls = {kind: prepared.probes(None, kind, measure=measure) for kind in prepared.kinds}
-        for timing, kind, probes, others in prepared.cells(measure):
-            others = controls[kind] if timing.arm.regime == "control" else others
-            net = final_changes(probes, others, timing, prepared.clock).net
-            table = np.column_stack(
-                [probes.series[:, [0, -1]], net if others else net * np.nan]
-            )  # (probes, 3)
-            facts, starts, sizes = np.unique(probes.owners, return_index=True, return_counts=True)
-            known = np.add.reduceat(~np.isnan(table), starts, dtype=np.int64)
-            means = ratio(np.add.reduceat(np.nan_to_num(table), starts), known)
-            names = timing.arm.name, timing.arm.regime, kind, measure
-            found += [
-                FactValue(fact, *names, size, prepared.copies[fact], *values)
-                for fact, size, values in zip(facts.tolist(), sizes.tolist(), means.tolist(), strict=True)
-            ]
-    return tuple(sorted(found, key=lambda item: item.fact))
+def fact_values(prepared: PreparedLog) -> list[dict]:
+    """One row for each fact, kind and measure, in order of fact. One fact has no interval."""
+    rows = []
+    for cell in (cell for measure in prepared.scores for cell in prepared.cells(measure)):
+        compared, arm = prepared.unadjusted(cell), cell.timing.arm
+        net = cell.final_changes(compared).net
+        table = np.column_stack([cell.probes.scores[:, [0, -1]], net if compared.controls else net * np.nan])
+        facts, starts, sizes = np.unique(cell.probes.owners, return_index=True, return_counts=True)
+        known = np.add.reduceat(~np.isnan(table), starts, dtype=np.int64)
+        means = ratio(np.add.reduceat(np.nan_to_num(table), starts), known)  # (facts, 3)
+        names = {"arm": arm.name, "regime": arm.regime, "kind": cell.kind, "measure": cell.measure.name}
+        for fact, size, (start, end, gain) in zip(
+            facts.tolist(), sizes.tolist(), means.tolist(), strict=True
+        ):
+            counts = {"probes": size, "copies": prepared.copies[fact]}
+            rows.append({"fact": fact, **names, **counts, "start": start, "end": end, "gain": gain})
+    return sorted(rows, key=lambda row: row["fact"])
 
 
-def weight_decay(result: Analysis, group: Group, t: np.ndarray) -> np.ndarray | None:
+def weight_decay(log: ProbeLog | None, group: Group, t: np.ndarray) -> np.ndarray | None:
     """The share of a weight that decay alone leaves, t steps after the group's last peak.
 
     That is the product of 1 − rate × weight decay over the updates after the last injection's, as a mean over
     the arm's facts. It is NaN past the log's end, and None where the log lacks the rates or the decay.
     """
-    log, decay = result.log, ((result.meta.get("config") or {}).get("train") or {}).get("weight_decay")
+    decay = log and ((log.meta.get("config") or {}).get("train") or {}).get("weight_decay")
     if log is None or decay is None or not len(log.train.get("lr", ())):
         return None
     steps, rates = log.train["step"], log.train["lr"].astype(np.float64)

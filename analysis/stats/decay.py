@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from analysis.stats.bootstrap import estimate, nanmean, ratio
-from analysis.stats.results import DecayLaw, Estimate, Retention
+from analysis.stats.bootstrap import nanmean, ratio
+from analysis.stats.estimates import Estimate, estimate
+from analysis.stats.results import DecayLaw, Retention
 
 MIN_POINTS = 3
 FLAT = 1e-6  # a slope this small is the rounding of float32 scores

@@ -7,11 +7,12 @@ import numpy as np
 
 from analysis.stats.decay import MIN_POINTS
 from analysis.stats.settings import PAPER_WINDOW, Settings
-from analysis.stats.timing import NEVER, Clock, Timing, encounters_before, time_arm
-from probes.log.types import Arm, Injection, ProbeLog
+from analysis.stats.timing import NEVER, StepIndex, Timing, encounters_before, time_arm
+from probes.log.notices import Notice
+from probes.log.types import Arm, Injection, ProbeLog, regime_named
+from probes.measures import LOGPROB, Measure
 
 FEW_FACTS = 5
-NEVER_INJECTED = ("control", "watch")
 UNEVEN = 2  # the longest gap between encounters over the shortest
 
 
@@ -25,118 +26,140 @@ class Design:
         settings: Settings,
     ) -> None:
         self.settings, self.window = settings, settings.window or PAPER_WINDOW
-        self.warnings: list[str] = []
+        self.warnings: list[Notice] = []
         last = int(steps[-1])
         encounters = encounters_before(injections, last)
         self.copies = Counter(injection.fact for injection in injections if injection.step < last)
         self._last_injection = max((own[-1] for own in encounters.values()), default=0)
-        self.clock = Clock(steps, self._last_injection)
+        self.index = StepIndex(steps, self._last_injection)
         self.timings = self._time_arms(arms, encounters, probed)
         self._tails = {last - int(timing.at.max()) for timing in self.timings}
-        unseen = {
-            regime: {fact for arm in arms if arm.regime == regime for fact in arm.facts if fact in probed}
-            for regime in NEVER_INJECTED
-        }
-        for regime, facts in unseen.items():
+        self.controls: list[int] = []
+        for arm in (arm for arm in arms if not regime_named(arm.regime).injected):
+            facts = {fact for fact in arm.facts if fact in probed}
             if spoiled := facts & encounters.keys():
-                self.warnings.append(f"{len(spoiled)} {regime} facts were injected, so they are left out.")
-        self.controls = sorted(unseen["control"] - encounters.keys())
+                self._warn(
+                    "spoiled-facts", f"{len(spoiled)} {arm.regime} facts were injected, so they are left out."
+                )
+            if regime_named(arm.regime).is_control:
+                self.controls = sorted({*self.controls, *facts} - encounters.keys())
         self._check()
+
+    def _warn(self, code: str, text: str) -> None:
+        self.warnings.append(Notice(code, text))
 
     def _time_arms(
         self, arms: Sequence[Arm], encounters: dict[int, list[int]], probed: Collection[int]
     ) -> list[Timing]:
         timings = []
-        for arm in (arm for arm in arms if arm.regime not in NEVER_INJECTED):
+        for arm in (arm for arm in arms if regime_named(arm.regime).injected):
             facts = [fact for fact in arm.facts if fact in probed]
             shown = {fact: encounters[fact] for fact in facts if fact in encounters}
             if not facts:
-                self.warnings.append(f"{arm.name}: none of its facts has a probe.")
+                self._warn("no-probes", f"{arm.name}: none of its facts has a probe.")
             elif len(shown) < len(facts):
-                self.warnings.append(
+                self._warn(
+                    "not-injected",
                     f"{arm.name}: {len(facts) - len(shown)} of {len(facts)} facts were not injected before "
-                    f"the log ends at step {self.clock.last}, and are left out."
+                    f"the log ends at step {self.index.last}, and are left out.",
                 )
             if shown:
-                timings.append(time_arm(arm, shown, self.clock, self.window))
+                timings.append(time_arm(arm, shown, self.index, self.window))
         return timings
 
     def _check(self) -> None:
-        warn = self.warnings.append
         if not self.timings:
-            warn(
-                "No probed fact was injected, so there are levels and curves, but no gain from an encounter."
+            self._warn(
+                "nothing-injected",
+                "No probed fact was injected, so there are levels and curves, but no gain from an encounter.",
             )
         elif len(self.controls) < 2:
-            warn(
+            self._warn(
+                "no-controls",
                 "The log has fewer than 2 control facts, so nothing is corrected for drift or for the bias of "
-                "a maximum, and no gain can be told from noise. Leave some facts out of the schedule."
+                "a maximum, and no gain can be told from noise. Leave some facts out of the schedule.",
             )
         sizes = {timing.arm.name: len(timing.schedule_of) for timing in self.timings}
         sizes |= {"the controls": len(self.controls)} if self.controls else {}
         if few := [f"{name} ({size})" for name, size in sizes.items() if size < FEW_FACTS]:
-            warn(f"Intervals are rough below {FEW_FACTS} facts, and one fact has none: {', '.join(few)}.")
-        if self.clock.spacing > 1 and self.timings:
-            warn(
-                f"The log holds one step in {self.clock.spacing}. A peak between them is missed, and retention "
-                f"is read from t = {self.clock.spacing} on, interpolated between rows where it must be."
+            self._warn(
+                "few-facts",
+                f"Intervals are rough below {FEW_FACTS} facts, and one fact has none: {', '.join(few)}.",
             )
-        if self.clock.missing and self.timings:
-            warn(f"{self.clock.missing:,} scored steps are missing from the log, and are left out.")
+        if self.index.spacing > 1 and self.timings:
+            self._warn(
+                "thinned",
+                f"The log holds one step in {self.index.spacing}. A peak between them is missed, and retention "
+                f"is read from t = {self.index.spacing} on, interpolated between rows where it must be.",
+            )
+        if self.index.missing and self.timings:
+            self._warn(
+                "missing-steps",
+                f"{self.index.missing:,} scored steps are missing from the log, and are left out.",
+            )
 
     def mean_copies(self, timing: Timing) -> float:
         return float(np.mean([self.copies[fact] for fact in timing.schedule_of]))
 
-    def fit_range(self, timing: Timing) -> tuple[np.ndarray, list[str]]:
+    def fit_range(self, timing: Timing) -> tuple[np.ndarray, list[Notice]]:
         """Return the values of t for an arm's decay fit, and notes on them."""
-        settings, spacing = self.settings, self.clock.spacing
+        settings, spacing = self.settings, self.index.spacing
         last_injection = int(timing.at.max())
-        own = self.clock.last - last_injection - self.window
+        own = self.index.last - last_injection - self.window
         first = -(-settings.fit_from // spacing) * spacing
         needed = first + (MIN_POINTS - 1) * spacing
         # One range for all arms keeps their decay constants comparable, since no curve is quite a line.
-        last = min(own, settings.fit_to or self.clock.last - self._last_injection - self.window)
+        last = min(own, settings.fit_to or self.index.last - self._last_injection - self.window)
         notes = []
         if own < needed:
             tails = {
                 tail for tail in self._tails if tail < self.window + needed
             }  # one sentence for all such arms
-            notes.append(
+            text = (
                 f"No retainability: it needs {self.window + needed} steps after the last injection (the window "
-                f"and {MIN_POINTS} points to fit), and the log has {'at most ' * (len(tails) > 1)}{max(tails)}."
+                f"and {MIN_POINTS} points to fit), and the log has {'at most ' if len(tails) > 1 else ''}{max(tails)}."
             )
+            notes.append(Notice("no-retainability", text))
         elif last < needed and settings.fit_to:
-            notes.append(
-                f"No retainability: the range of the fit holds fewer than {MIN_POINTS} scored steps."
-            )
+            text = f"No retainability: the range of the fit holds fewer than {MIN_POINTS} scored steps."
+            notes.append(Notice("no-retainability", text))
         elif last < needed or (settings.fit_to or 0) > own:
             last = own
-            notes.append(f"The decay is fitted up to t = {own}, which may not be the other arms' range.")
+            text = f"The decay is fitted up to t = {own}, which may not be the other arms' range."
+            notes.append(Notice("own-fit-range", text))
         return np.arange(first, last + 1 if last >= needed else 0, spacing), notes
 
 
-def final_gain_notes(timing: Timing) -> list[str]:
+def final_gain_notes(timing: Timing) -> list[Notice]:
     unscored = timing.baseline[:, 0] == NEVER
     if unscored.all():
-        return ["No final gain: the log has no scored step before the first encounter."]
-    return ["Facts with no scored step before their first encounter have no final gain."] * bool(
-        unscored.any()
-    )
+        return [
+            Notice("no-final-gain", "No final gain: the log has no scored step before the first encounter.")
+        ]
+    if unscored.any():
+        return [
+            Notice(
+                "no-final-gain", "Facts with no scored step before their first encounter have no final gain."
+            )
+        ]
+    return []
 
 
-def spacing_notes(timing: Timing) -> list[str]:
+def spacing_notes(timing: Timing) -> list[Notice]:
     """Where the threshold's model, which is about evenly spaced encounters, does not suit an arm."""
     if not timing.has_common_pattern:
-        return [
+        text = (
             "No predicted threshold: the facts' encounters are too uneven for its model, which needs one "
             "spacing for the arm. Use `every` for a threshold, or vary the count for a dose series."
-        ]
+        )
+        return [Notice("own-spacing", text)]
     gaps = timing.gaps
     if len(gaps) and gaps.max() > UNEVEN * gaps.min():
-        return [
+        text = (
             f"Encounters are uneven, from {gaps.min()} to {gaps.max()} steps apart. The threshold is predicted "
             "for even spacing, so take it as rough."
-        ]
+        )
+        return [Notice("uneven-spacing", text)]
     return []
 
 
@@ -146,19 +169,20 @@ def crowding(log: ProbeLog, first: int = 0, last: int | None = None) -> float:
     return sum(first <= injection.step <= last for injection in log.injections) / max(1, last - first + 1)
 
 
-def gather_notes(notes: Iterable[tuple[str, str, Sequence[str]]]) -> list[str]:
+def gather_notes(notes: Iterable[tuple[str, str, Sequence[Notice]]]) -> list[Notice]:
     """From (arm, kind, notes), say each note once, with the arms or groups that it is about."""
-    about: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    about: dict[Notice, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     kinds = defaultdict(list)
     for arm, kind, own in notes:
         kinds[arm].append(kind)
         for note in own:
             about[note][arm].append(kind)
-    return [
-        ", ".join(arm if own == kinds[arm] else f"{arm} ({', '.join(own)})" for arm, own in arms.items())
-        + f": {note}"
-        for note, arms in about.items()
-    ]
+    gathered = []
+    for note, arms in about.items():
+        names = (arm if own == kinds[arm] else f"{arm} ({', '.join(own)})" for arm, own in arms.items())
+        groups = [(arm, kind) for arm, own in arms.items() for kind in own]
+        gathered.append(Notice(note.code, f"{', '.join(names)}: {note}", groups))
+    return gathered
 
 
 def schedule_warnings(
@@ -167,8 +191,8 @@ def schedule_warnings(
     steps: Sequence[int] | np.ndarray,
     window: int | None = None,
     probed: Collection[int] | None = None,
-    measure: str = "logprob",
-) -> list[str]:
+    measure: Measure = LOGPROB,
+) -> list[Notice]:
     """The warnings that the analysis and the thresholds will give for a run that scores `steps`."""
     facts = {fact for arm in arms for fact in arm.facts} if probed is None else set(probed)
     design = Design(arms, injections, np.asarray(steps), facts, Settings(window=window))
@@ -177,7 +201,7 @@ def schedule_warnings(
     notes = []
     for timing in design.timings:
         spacing = [] if dosed and not timing.has_common_pattern else spacing_notes(timing)
-        # Accuracy has no windows and no decay fit, and its report holds no threshold.
-        maxima = [] if measure == "accuracy" else [*timing.notes, *design.fit_range(timing)[1], *spacing]
+        # A share has no windows and no decay fit, and its report holds no threshold.
+        maxima = [] if measure.is_share else [*timing.notes, *design.fit_range(timing)[1], *spacing]
         notes.append((timing.arm.name, "", [*maxima, *final_gain_notes(timing)]))
     return design.warnings + gather_notes(notes)

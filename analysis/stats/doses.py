@@ -3,22 +3,52 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from analysis.stats.bootstrap import BLOCK, estimate
-from analysis.stats.curves import levels
+from analysis.stats.bootstrap import BLOCK
+from analysis.stats.changes import level
+from analysis.stats.estimates import Band, Estimate, combine, estimate
 from analysis.stats.prepared import PreparedLog
-from analysis.stats.results import Analysis, Estimate
-from analysis.stats.summary import final_gains, outcomes
-from analysis.stats.summary_types import Band, DosePoint, DoseSeries
+from analysis.stats.ranking import final_statistic
+from analysis.stats.results import Group
 from analysis.stats.timing import Timing
 from factcurve_core.errors import InputError
-from probes.log.types import ProbeLog
+from probes.log.types import ProbeLog, regime_named
+from probes.measures import Measure
 
 STEEPNESS = np.geomspace(0.3, 5, 25)
 CURVE_POINTS = 40
+
+
+@dataclass(frozen=True)
+class DosePoint:
+    arm: str
+    copies: float  # of each fact in all; 0 for the controls
+    value: Estimate
+
+
+@dataclass(frozen=True)
+class DoseSeries:
+    """Arms that differ only in their count of copies, and the rising curve that is fitted to them."""
+
+    regime: str
+    kind: str
+    measure: str
+    quantity: str  # "level" for a share; otherwise "gain", net of controls, or "change" without them
+    points: tuple[DosePoint, ...]  # by rising copies
+    copies: np.ndarray = field(repr=False)  # where `fitted` is given, over the tested range
+    fitted: Band = field(repr=False)
+    rises: bool | None  # whether the arms' values surely rise with the log of their copies
+    level: float
+    # The copies at which the curve reaches `level`. The value or an end is 0 where that is below the tested
+    # range, and infinite where it is above.
+    needed: Estimate
+
+    @property
+    def tested(self) -> tuple[float, float]:
+        return float(self.copies[0]), float(self.copies[-1])
 
 
 @dataclass(frozen=True)
@@ -77,76 +107,82 @@ def fit_hill(copies: np.ndarray, values: np.ndarray, ceiling: float = math.inf) 
     return Hill(*np.hstack(fits)[:, :, None])
 
 
-def find_doses(result: Analysis, level: float | None = None) -> tuple[DoseSeries, ...]:
-    """Fit each dose series of a run, in the analysis's measure.
-
-    `level` is an accuracy, by default halfway from chance to 1, or else a gain, by default ln 2.
-    """
-    measure = result.settings.measure
-    accuracy = measure == "accuracy"
-    if level is not None and not 0 < level < (1 if accuracy else math.inf):
-        wanted = "an accuracy between 0 and 1" if accuracy else "a gain above 0"
-        raise InputError(f"the level must be {wanted}, not {level:g}")
-    if result.log is None:
-        return ()
-    prepared = PreparedLog(result.log, result.settings)
-    if not (families := dose_families(prepared)):
-        return ()
-    ends = {(item.arm, item.kind): item for item in outcomes(result, prepared, measure)}
-    if accuracy:
-        quantity, values = "level", {key: item.end for key, item in ends.items()}
-    elif values := final_gains(result, ends.values(), True):
-        quantity = "gain"
-    else:
-        quantity, values = "change", final_gains(result, ends.values(), False)
+def dose_groups(prepared: PreparedLog, groups: Sequence[Group], statistic: str) -> list[list[Group]]:
+    """For each dose series and kind, those of `groups` that have the statistic."""
     found = []
-    for family, kind in ((family, kind) for family in families for kind in prepared.kinds):
-        points = [
-            DosePoint(timing.arm.name, prepared.mean_copies(timing), value)
-            for timing in family
-            if (value := values.get((timing.arm.name, kind))) and value.known
-        ]
-        if len({point.copies for point in points}) < 2:
-            continue
-        default = (1 + ends[points[0].arm, kind].chance) / 2 if accuracy else math.log(2)
-        if quantity == "gain":  # the controls' gain net of themselves; their uncertainty is in the others'
+    for family in dose_families(prepared):
+        arms = [timing.arm.name for timing in family]
+        for kind in prepared.kinds:
+            own = [
+                g for arm in arms for g in groups if (g.arm, g.kind) == (arm, kind) and g.get(statistic).known
+            ]
+            if len({group.copies for group in own}) > 1:
+                found.append(own)
+    return found
+
+
+def dose_slope(groups: Sequence[Group], statistic: str) -> Estimate:
+    """The fitted curve cannot fall, so whether there is a rise is judged by the points' slope in log copies."""
+    x = np.log([group.copies or 1 for group in groups])
+    return combine((x - x.mean()) / x.var() / len(x), [group.get(statistic) for group in groups])
+
+
+def find_doses(
+    prepared: PreparedLog, groups: Sequence[Group], measure: Measure, goal: float | None = None
+) -> tuple[DoseSeries, ...]:
+    """Fit each dose series. `goal` is a share, by default halfway from chance to 1, or a gain, by default ln 2."""
+    if goal is not None and not 0 < goal < (1 if measure.is_share else math.inf):
+        wanted = "an accuracy between 0 and 1" if measure.is_share else "a gain above 0"
+        raise InputError(f"the level must be {wanted}, not {goal:g}")
+    statistic = "end" if measure.is_share else final_statistic(groups)
+    found = []
+    for own in dose_groups(prepared, groups, statistic):
+        first = own[0]
+        points = [DosePoint(group.arm, group.copies or 0, group.get(statistic)) for group in own]
+        controls = prepared.probes(prepared.controls, first.kind, measure)
+        if (
+            statistic == "final_gain"
+        ):  # the controls' gain net of themselves; their uncertainty is in the others'
             points.append(DosePoint("controls", 0, Estimate(0.0, 0.0, 0.0)))
-        elif accuracy and (controls := prepared.probes(None, kind)):
-            points.append(DosePoint("controls", 0, levels(controls, measure)[1]))
+        elif measure.is_share and controls:
+            points.append(DosePoint("controls", 0, level(controls, controls.series[:, -1], True)))
         points.sort(key=lambda point: point.copies)
-        found.append(_fit(family[0].arm.regime, kind, measure, quantity, points, level or default))
+        default = (1 + np.nan_to_num(first.chance)) / 2 if measure.is_share else math.log(2)
+        sought = goal or float(default)
+        grid, fitted, needed = _fit(points, measure.ceiling if measure.is_share else math.inf, sought)
+        quantity = {"end": "level", "final_gain": "gain", "change": "change"}[statistic]
+        rises = dose_slope(own, statistic).positive
+        found.append(
+            DoseSeries(
+                first.regime,
+                first.kind,
+                measure.name,
+                quantity,
+                tuple(points),
+                grid,
+                fitted,
+                rises,
+                sought,
+                needed,
+            )
+        )
     return tuple(found)
 
 
-def _fit(
-    regime: str, kind: str, measure: str, quantity: str, points: Sequence[DosePoint], level: float
-) -> DoseSeries:
+def _fit(points: Sequence[DosePoint], ceiling: float, goal: float) -> tuple[np.ndarray, Band, Estimate]:
+    """Return a grid over the tested copies, the fitted curve on it, and the copies that reach the goal."""
     copies = np.array([point.copies for point in points])
-    columns = [p.value.value if p.value.draws is None else p.value.draws for p in points]
+    columns = [[p.value.value] if p.value.draws is None else p.value.draws for p in points]
     table = np.stack(np.broadcast_arrays(*columns), 1)  # (draws, doses)
-    whole = ~np.isnan(table).any(1)
-    table = table[whole] if 2 * whole.sum() > len(table) else table[:1]  # an arm of one fact has no resamples
-    curve = fit_hill(copies, table, 1 if measure == "accuracy" else math.inf)
+    if any(math.isnan(point.value.low) for point in points):  # an arm of one fact has no resamples
+        table = table[:1]
+    curve = fit_hill(copies, table, ceiling)
     fewest, most = copies[copies > 0][0], copies[-1]
     grid = np.geomspace(fewest, most, CURVE_POINTS)
     fitted = np.array([(e.value, e.low, e.high) for e in map(estimate, curve.at(grid).T)])
-    needed = curve.needed(level)
+    needed = curve.needed(goal)
     needed = np.where(needed < fewest, 0, np.where(needed > most, np.inf, needed))
-    # The fit cannot fall, so whether there is a rise is judged on the points: by their slope in log copies.
-    dosed = np.log(copies[copies > 0])
-    slope = table[:, copies > 0] @ (dosed - dosed.mean())
-    return DoseSeries(
-        regime,
-        kind,
-        measure,
-        quantity,
-        tuple(points),
-        grid,
-        Band(*fitted.T),
-        estimate(slope).positive,
-        level,
-        estimate(needed),
-    )
+    return grid, Band(*fitted.T), estimate(needed)
 
 
 def dose_families(prepared: PreparedLog) -> list[list[Timing]]:
@@ -167,7 +203,7 @@ def dose_families(prepared: PreparedLog) -> list[list[Timing]]:
     for (regime, *timing_key), spacings in alike.items():
         single = spacings.get((), [])  # one encounter has no spacing, so it starts the series of each
         # A `once` arm joins a series, but makes none with a single repeated arm: that is any run's design.
-        once = alike.get(("once", *timing_key), {}).get((), []) if regime != "once" else []
+        once = alike.get(("once", *timing_key), {}).get((), []) if regime_named(regime).repeats else []
         for family in [single + own for spacing, own in spacings.items() if spacing] or [single]:
             if len(set(map(prepared.mean_copies, family))) > 1:
                 families.append(family + once)

@@ -1,38 +1,105 @@
 """The mean over runs that differ only in seed."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
-from analysis.stats.bootstrap import estimate
-from analysis.stats.results import Analysis, Estimate
+from analysis.stats.decay import x_intercept
+from analysis.stats.estimates import Estimate, average, estimate
+from analysis.stats.groups import in_tokens
+from analysis.stats.results import CONTRASTED, Contrast, Group
+from analysis.stats.run import Analysis
+from analysis.stats.verdicts import Claims
+
+AVERAGED = (
+    "end",
+    "change",
+    "peak",
+    "lost",
+    "intercept",
+    "corrected_intercept",
+    "control_effectivity",
+    *CONTRASTED,
+)
 
 
 def pool_estimates(estimates: Sequence[Estimate], rng: np.random.Generator) -> Estimate:
     """The mean over seeds. Seeds share their facts, so a resample holds the same facts in all of them.
 
-    That covers how facts differ, and each fact's noise. Whatever else the seeds differ by is added to it.
+    That covers how facts differ, and each fact's noise. Whatever else the seeds differ by is added as a random
+    effect, whose variance is estimated by moments, as DerSimonian and Laird do.
     """
     if len(estimates) == 1:
         return estimates[0]
-    if any(item.draws is None or math.isnan(item.low) for item in estimates):
-        return Estimate(float(np.mean([item.value for item in estimates])))
-    table, seeds = np.array([item.draws for item in estimates]), len(estimates)
-    pooled = table.mean(0)
+    mean, seeds = average(estimates), len(estimates)
+    if mean.draws is None or any(math.isnan(item.low) for item in estimates):
+        return Estimate(mean.value)
+    table = np.array([item.draws for item in estimates])
     moves = table[:, 1:] - table[:, :1]
     quartiles = np.nanpercentile(moves - moves.mean(0), [25, 75], axis=1)
     explained = (((quartiles[1] - quartiles[0]) / 1.349) ** 2).sum() / (seeds - 1)
     excess = max(0.0, float(table[:, 0].var(ddof=1) - explained))
-    pooled[1:] += math.sqrt(excess / seeds) * rng.standard_t(seeds - 1, len(pooled) - 1)
-    return estimate(pooled)
+    return estimate(
+        mean.draws + np.r_[0, math.sqrt(excess / seeds) * rng.standard_t(seeds - 1, moves.shape[1])]
+    )
 
 
-def seed_stream(runs: Sequence[Analysis]) -> np.random.Generator:
-    """The same for all of a set-up's metrics, so that a seed moves the level and the slope together.
+class Pool:
+    """One run, or several that differ only in seed."""
 
-    It follows from what was measured, so set-ups are independent, and renaming one changes no interval.
-    """
-    metric = "final_gain" if runs[0].settings.measure == "accuracy" else "effectivity"
-    measured = np.sort(np.nan_to_num([group.get(metric).value for run in runs for group in run.groups]))
-    return np.random.default_rng([runs[0].settings.seed, *measured.astype(np.float16).view(np.uint16)])
+    def __init__(self, runs: Sequence[Analysis]) -> None:
+        self.runs = runs
+        # The seeds' random effect is drawn alike for every statistic, so that it moves a level and a slope together.
+        # The draws follow from what was measured, so pools are independent, and renaming one changes no interval.
+        ends = np.sort(np.nan_to_num([group.get("end").value for run in runs for group in run.table]))
+        self._seed = [runs[0].settings.seed, *ends.astype(np.float16).view(np.uint16)]
+
+    def mean(self, estimates: Sequence[Estimate]) -> Estimate:
+        """A number that some seed lacks has no mean, since the others would not be a fair sample."""
+        return pool_estimates(estimates, np.random.default_rng(self._seed))
+
+    @cached_property
+    def table(self) -> tuple[Group, ...]:
+        """The groups that all seeds have."""
+        members = defaultdict(list)
+        for group in (group for run in self.runs for group in run.table):
+            members[group.arm, group.kind, group.measure].append(group)
+        return tuple(self._pooled(same) for same in members.values() if len(same) == len(self.runs))
+
+    def in_own_measure(self) -> dict[tuple[str, str], Group]:
+        return {
+            (group.arm, group.kind): group for group in self.table if group.measure is self.runs[0].measure
+        }
+
+    @cached_property
+    def claims(self) -> Claims:
+        return Claims(self.table if all(run.log for run in self.runs) else ())
+
+    @cached_property
+    def contrasts(self) -> tuple[Contrast, ...]:
+        """Subtracted within a seed and then pooled, so that what a seed does to both sides cancels."""
+        gaps = defaultdict(list)
+        for item in (item for run in self.runs for item in run.contrasts):
+            gaps[item.first, item.second, item.within, item.metric].append(item.difference)
+        return tuple(
+            Contrast(*key, self.mean(own)) for key, own in gaps.items() if len(own) == len(self.runs)
+        )
+
+    def _pooled(self, same: Sequence[Group]) -> Group:
+        first, run = same[0], self.runs[0]
+        if len(same) == 1:
+            return first
+        found = {name: self.mean([group.get(name) for group in same]) for name in AVERAGED}
+        for prefix in ("", "corrected_"):  # an x-intercept follows from the pooled line, and is no mean
+            crossing = x_intercept(found[f"{prefix}intercept"], found[f"{prefix}decay_constant"])
+            if found["corrected_effectivity"].positive is False:
+                crossing = Estimate()
+            found[f"{prefix}x_intercept_log10_steps"] = crossing
+            found[f"{prefix}x_intercept_log10_tokens"] = in_tokens(
+                crossing, first, run.settings.tokens_per_step, run.meta
+            )
+        return replace(first, estimates=found, undermined=any(group.undermined for group in same))

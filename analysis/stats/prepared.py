@@ -1,182 +1,218 @@
-"""A log made ready for measuring: its design, its probes by arm and kind, and one set of resamples an arm."""
+"""A log made ready for measuring, once: its design, its probes by arm and kind, and their resamples."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from analysis.stats.bootstrap import Resampler, nanmean
-from analysis.stats.corrected import Corrector, by_fact
+from analysis.stats import blocking
+from analysis.stats.bootstrap import Resampler
+from analysis.stats.changes import Changes, Compared, Probes
+from analysis.stats.corrected import CrossFit, by_fact
 from analysis.stats.design import Design, gather_notes
-from analysis.stats.raw import Probes
-from analysis.stats.settings import MEASURES, PAPER_WINDOW, Settings
-from analysis.stats.ties import Ties
+from analysis.stats.settings import Settings
 from analysis.stats.timing import Timing, time_arm
 from factcurve_core.errors import InputError
 from fictional_knowledge.schema import kinds_in_order
-from probes.log.types import Arm, ProbeLog
+from probes.choices import Choices
+from probes.log.notices import Notice
+from probes.log.types import Arm, ProbeLog, regime_named
+from probes.measures import MEASURES, Measure
 
-GREEDY = "greedy"  # like a measure, but only for levels and curves
-PROPORTIONS = ("accuracy", GREEDY)
-NEEDS = {"specific": "foils", "margin": "choices", "accuracy": "choices"}
 HOW_TO_GET = {
     "foils": "Run with `probe: {foils: 1}`, or score the run's checkpoints with `factcurve trace`.",
-    "choices": "Give the probes `choices`, and run again or score the checkpoints with `factcurve trace`.",
+    "choices": "Give the probes `choices`, and run again or score the checkpoints with `factcurve trace`. "
+    "Calibration needs four probes of an arm that offer the same ones.",
+    "ranks": "Only a log from `factcurve run`, `trace` or a trainer hook has them.",
 }
 
 
-def resolve(settings: Settings, meta: dict) -> Settings:
-    """Fill in what the settings leave to the log."""
-    configured = ((meta.get("config") or {}).get("analysis") or {}).get("window")
-    return replace(
-        settings,
-        window=settings.window or configured or PAPER_WINDOW,
-        iqr_factor=settings.fence,
-        tokens_per_step=settings.tokens_per_step or meta.get("tokens_per_step"),
-    )
+@dataclass(frozen=True)
+class Cell:
+    """What one group is measured from."""
 
+    timing: Timing
+    kind: str
+    measure: Measure
+    probes: Probes
+    controls: Probes | None  # None for the controls themselves, and where there are fewer than two
+    compared: Compared  # the same two, but matched by answer where the design allows
 
-def measures_of(log: ProbeLog) -> tuple[str, ...]:
-    """Those of MEASURES that the log has for some probe."""
-    return tuple(
-        name
-        for name in MEASURES
-        if name == "logprob" or (name in log.measures and not np.isnan(log.measures[name]).all())
-    )
+    @cached_property
+    def schedules(self) -> np.ndarray:
+        """(probes,): each one's row in the timing's arrays."""
+        return self.timing.schedules(self.probes.owners)
 
+    @property
+    def start(self) -> np.ndarray:
+        """(probes, 1): the last scored step before each one's first encounter."""
+        return self.timing.baseline[self.schedules, :1]
 
-def is_per_token(measure: str, log: ProbeLog | None) -> bool:
-    """Whether the measure is a mean over tokens, in nats per token."""
-    return measure in ("logprob", "specific") and not (log and (log.reduce == "sum" or log.span == "first"))
+    def final_changes(self, compared: Compared) -> Changes:
+        return compared.changes(self.start, np.array(compared.index.last))
 
-
-def scores(log: ProbeLog, measure: str) -> np.ndarray:
-    """Return (rows, probes) in one of the log's measures, or for "greedy"."""
-    if measure == GREEDY and log.greedy is not None:
-        return log.greedy
-    return log.logprob if measure == "logprob" else log.measures[measure]
+    @cached_property
+    def cross_fit(self) -> CrossFit | None:
+        facts, controls = by_fact(self.probes), by_fact(self.controls) if self.controls else None
+        return CrossFit(facts, controls, self.timing, self.compared.index) if facts else None
 
 
 class PreparedLog(Design):
     def __init__(self, log: ProbeLog, settings: Settings) -> None:
         if not len(log.steps) or (np.diff(log.steps) <= 0).any():
             raise InputError(f"{log.source}: a log needs at least one row, and its steps must rise")
-        self.log, self.measures = log, measures_of(log)
-        if settings.measure == "specific" and log.span == "sentence":
-            raise InputError(
-                "the measure 'specific' scores the target after foils, so it has no span 'sentence'"
-            )
-        if settings.measure not in self.measures:
-            lack = NEEDS[settings.measure]
-            raise InputError(
-                f"{log.source} has no usable {lack}, so it cannot be analysed with the measure "
-                f"'{settings.measure}'; it has {', '.join(self.measures)}. {HOW_TO_GET[lack]}"
-            )
+        self.log = log
+        self.scores: dict[Measure, np.ndarray] = {}  # (rows, probes), for the measures that the log has
+        for measure in MEASURES.values():
+            values = measure.compute(log)
+            if values is not None and not (measure.needs and np.isnan(values).all()):
+                self.scores[measure] = values
         self.owners = np.array([probe.fact for probe in log.probes], int)
         self.kinds = kinds_in_order(probe.kind for probe in log.probes)
         self._columns: dict[str, dict[int, list[int]]] = {kind: defaultdict(list) for kind in self.kinds}
         for column, probe in enumerate(log.probes):
             self._columns[probe.kind][probe.fact].append(column)
         self._probed = set(self.owners.tolist())
-        super().__init__(log.arms, log.injections, log.steps, self._probed, resolve(settings, log.meta))
-        self._resamplers: dict[tuple[int, ...], Resampler] = {}
+        super().__init__(log.arms, log.injections, log.steps, self._probed, settings.for_log(log.meta))
+        self.notices = [item if isinstance(item, Notice) else Notice("stored", item) for item in log.warnings]
+        self._offsets = Choices(log.probes).offsets
+        self._resamplers: dict[tuple, tuple[Resampler, bool]] = {}
+        self._cells: dict[Measure, list[Cell]] = {}
+
+    def require(self, measure: Measure) -> None:
+        if measure.needs == "foils" and self.log.span == "sentence":
+            raise InputError(
+                f"the measure '{measure.name}' scores the target after foils, so it has no span 'sentence'"
+            )
+        if measure not in self.scores:
+            raise InputError(
+                f"{self.log.source} has no usable {measure.needs}, so it cannot be analysed with the measure "
+                f"'{measure.name}'; it has {', '.join(own.name for own in self.scores)}. "
+                f"{HOW_TO_GET[str(measure.needs)]}"
+            )
 
     @cached_property
     def cohorts(self) -> list[Timing]:
         """Every arm with probes. One that was never injected is timed from the log's first step."""
-        injected, start = {timing.arm.name: timing for timing in self.timings}, [int(self.clock.steps[0])]
+        injected, start = {timing.arm.name: timing for timing in self.timings}, [int(self.index.steps[0])]
         found = []
         for arm in self.log.arms or [Arm("all", "watch", tuple(sorted(self._probed)))]:
+            unseen = {fact: start for fact in arm.facts if fact in self._probed and fact not in self.copies}
             if arm.name in injected:
                 found.append(injected[arm.name])
-            elif unseen := {f: start for f in arm.facts if f in self._probed and f not in self.copies}:
-                found.append(time_arm(arm, unseen, self.clock, self.window))
+            elif unseen:
+                found.append(time_arm(arm, unseen, self.index, self.window))
         return found
 
-    def log_warnings(self) -> list[str]:
-        """All that there is to say before anything is measured."""
-        warnings, measure = [*self.log.warnings, *self.warnings], self.settings.measure
-        known = np.isfinite(scores(self.log, measure))
-        known = known if measure == "logprob" else known[:, known.any(0)]
-        if missing := known.size - np.count_nonzero(known):
-            warnings.append(
-                f"{missing:,} of {known.size:,} scores are missing or not finite, and are left out."
-            )
-        if len(changes := self.log.meta.get("tokens_per_step_changes") or ()) > 1:
-            sizes = ", ".join(f"{size:,} from step {step:,}" for step, size in changes)
-            warnings.append(
-                f"The tokens per step change: {sizes}. Curves and fits are in steps, so one that spans a change "
-                "mixes two batch sizes. An interval between encounters is turned into tokens at the latest size."
-            )
-        if self.measures == ("logprob",):
-            by_sentence = self.log.span == "sentence"
-            cause = "The span 'sentence' has no foils" if by_sentence else "This log has no foils or choices"
-            warnings.append(
-                f"{cause}, so its gains include familiarity: a target that has only become a likelier phrase "
-                "counts as much as a fact that was learned."
-            )
-        return warnings + (self._without_choices() if NEEDS.get(measure) == "choices" else [])
+    def is_injected(self, timing: Timing) -> bool:
+        return any(timing is own for own in self.timings)
 
-    def _without_choices(self) -> list[str]:
-        """The log's own warnings say the same of foils."""
-        measure, notes = self.settings.measure, []
-        absent = np.isnan(scores(self.log, measure)).all(0)  # (probes,)
-        whole = [f"These probes have no choices, so they have no {measure}."]
-        part = [f"Some probes have no choices, and are left out of the {measure}."]
+    def undermined(self, measure: Measure, kind: str) -> bool:
+        """It holds for all arms if it does for one, so that the arms are judged by the same evidence."""
+        return any(
+            notice.is_about(timing.arm.name, kind)
+            for notice in self.notices
+            if notice.code in measure.undermined_by
+            for timing in self.cohorts
+        )
+
+    def cells(self, measure: Measure, mask: np.ndarray | None = None) -> list[Cell]:
+        """One for each arm and kind. `mask` keeps only some of the log's probes."""
+        if mask is None and measure in self._cells:
+            return self._cells[measure]
+        controls = {kind: self.probes(self.controls, kind, measure, mask) for kind in self.kinds}
+        cells = []
         for timing in self.cohorts:
-            for kind in self.kinds:
-                if len(own := absent[self._find(sorted(timing.schedule_of), kind)]):
-                    notes.append((timing.arm.name, kind, whole if own.all() else part if own.any() else []))
-        return gather_notes(notes)
+            for kind, others in controls.items():
+                probes = self.probes(sorted(timing.schedule_of), kind, measure, mask)
+                if probes is None:
+                    continue
+                if others is None or others.facts < 2 or regime_named(timing.arm.regime).is_control:
+                    others = None
+                pair = probes, others
+                if others and not measure.cancels_answer:
+                    pair = blocking.match_by_answer(probes, others, self.log)
+                cells.append(Cell(timing, kind, measure, probes, others, Compared(*pair, self.index)))
+        if mask is None:
+            self._cells[measure] = cells
+        return cells
+
+    def probes(
+        self, facts: list[int], kind: str, measure: Measure, mask: np.ndarray | None = None
+    ) -> Probes | None:
+        columns = self._find(facts, kind)
+        columns = columns if mask is None else columns[mask[columns]]
+        scores = np.ascontiguousarray(self.scores[measure][:, columns].T)
+        scores = scores.astype(np.result_type(scores, np.float32), copy=False)
+        scores[np.isinf(scores)] = np.nan
+        if measure.needs:  # leave out the probes with no foil or choices
+            has = ~np.isnan(scores).all(1)
+            columns, scores = columns[has], scores[has]
+        if not len(columns):
+            return None
+        foils = self.log.foils if measure.needs == "foils" else None
+        resampler, has_teams = self._resampler(facts, foils)
+        probes = Probes(columns, self.owners[columns], scores, scores, np.ones(len(columns)), resampler)
+        if foils is not None and not has_teams:
+            return blocking.widen_for_foils(probes, self.owners[foils[columns]])
+        return blocking.centre_by_choices(probes, self.log, self._offsets, measure)
 
     def _find(self, facts: list[int], kind: str) -> np.ndarray:
         return np.array([column for fact in facts for column in self._columns[kind].get(fact, ())], int)
 
-    def probes(
-        self, timing: Timing | None, kind: str, mask: np.ndarray | None = None, measure: str | None = None
-    ) -> Probes | None:
-        """Return an arm's probes of one kind, or with no timing the controls'. The measure is the settings'."""
-        facts, measure = (
-            sorted(timing.schedule_of) if timing else self.controls,
-            measure or self.settings.measure,
+    def _resampler(self, facts: list[int], foils: np.ndarray | None) -> tuple[Resampler, bool]:
+        key = (foils is None, *facts)
+        if key not in self._resamplers:
+            teams = None if foils is None else blocking.foil_teams(facts, self.owners, foils)
+            resampler = Resampler(facts, self.settings.resamples, self.settings.seed, teams or ())
+            self._resamplers[key] = resampler, teams is not None
+        return self._resamplers[key]
+
+    def unadjusted(self, cell: Cell) -> Compared:
+        """For the values of single facts, which stay as they were logged."""
+        controls = self.probes(self.controls, cell.kind, cell.measure)
+        controls = controls and replace(controls, series=controls.scores)
+        return Compared(replace(cell.probes, series=cell.probes.scores), controls, self.index)
+
+    def log_warnings(self, measure: Measure) -> list[Notice]:
+        """All that there is to say before anything is measured."""
+        warnings = [*self.notices, *self.warnings]
+        known = np.isfinite(self.scores[measure])
+        known = known[:, known.any(0)] if measure.needs else known
+        if missing := known.size - np.count_nonzero(known):
+            text = f"{missing:,} of {known.size:,} scores are missing or not finite, and are left out."
+            warnings.append(Notice("missing-scores", text))
+        if len(changes := self.log.meta.get("tokens_per_step_changes") or ()) > 1:
+            sizes = ", ".join(f"{size:,} from step {step:,}" for step, size in changes)
+            text = (
+                f"The tokens per step change: {sizes}. Curves and fits are in steps, so one that spans a change "
+                "mixes two batch sizes. An interval between encounters is turned into tokens at the latest size."
+            )
+            warnings.append(Notice("batch-changes", text))
+        if all(own.includes_familiarity for own in self.scores):
+            by_sentence = self.log.span == "sentence"
+            cause = "The span 'sentence' has no foils" if by_sentence else "This log has no foils or choices"
+            text = (
+                f"{cause}, so its gains include familiarity: a target that has only become a likelier phrase "
+                "counts as much as the right answer to its question."
+            )
+            warnings.append(Notice("familiarity", text))
+        if measure.needs == "choices":  # the log's own warnings say the same of foils
+            warnings += self._without_choices(measure)
+        return warnings
+
+    def _without_choices(self, measure: Measure) -> list[Notice]:
+        absent, notes = np.isnan(self.scores[measure]).all(0), []  # (probes,)
+        whole = Notice("no-choices", f"These probes have no choices that give a {measure.label}.")
+        part = Notice(
+            "no-choices", f"Some probes have no choices that give a {measure.label}, and are left out."
         )
-        columns = self._find(facts, kind)
-        columns = columns if mask is None else columns[mask[columns]]
-        series = np.ascontiguousarray(scores(self.log, measure)[:, columns].T)
-        series = series.astype(np.result_type(series, np.float32), copy=False)
-        series[np.isinf(series)] = np.nan
-        if measure != "logprob":  # leave out the probes with no foil or choices
-            has = ~np.isnan(series).all(1)
-            columns, series = columns[has], series[has]
-        if not len(columns):
-            return None
-        if (key := tuple(facts)) not in self._resamplers:
-            self._resamplers[key] = Resampler(facts, self.settings.resamples, self.settings.seed)
-        owners, resampler, ties = self.owners[columns], self._resamplers[key], None
-        if measure == "specific" and self.log.foils is not None:
-            ties = Ties(owners, self.owners[self.log.foils[columns]])
-        return Probes(columns, owners, series, resampler, ties)
-
-    def cells(self, measure: str) -> Iterator[tuple[Timing, str, Probes, Probes | None]]:
-        """Yield each cohort's probes of each kind, with the controls that correct them, if any do."""
-        controls = {kind: self.probes(None, kind, measure=measure) for kind in self.kinds}
         for timing in self.cohorts:
-            for kind, others in controls.items():
-                if probes := self.probes(timing, kind, measure=measure):
-                    usable = others and others.facts > 1 and timing.arm.regime != "control"
-                    yield timing, kind, probes, others if usable else None
-
-    def chance(self, probes: Probes, measure: str) -> float:
-        if measure != "accuracy":
-            return np.nan
-        counts = np.array([len(self.log.probes[column].choices) or np.nan for column in probes.columns])
-        return float(nanmean(1 / counts, 0))
-
-    def corrector(self, timing: Timing, probes: Probes, controls: Probes | None) -> Corrector | None:
-        """Return None for a single fact, which has no others to choose its peak."""
-        facts, others = by_fact(probes), by_fact(controls) if controls else None
-        if facts is None or len(facts.numbers) < 2:
-            return None
-        return Corrector(facts, others if others and len(others.numbers) > 1 else None, timing, self.clock)
+            for kind in self.kinds:
+                own = absent[self._find(sorted(timing.schedule_of), kind)]
+                if own.any():
+                    notes.append((timing.arm.name, kind, [whole if own.all() else part]))
+                elif len(own):
+                    notes.append((timing.arm.name, kind, []))
+        return gather_notes(notes)

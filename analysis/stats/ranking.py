@@ -1,11 +1,49 @@
 """Which arm, or which run, gained most."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from analysis.stats.bootstrap import TAIL, difference
-from analysis.stats.results import ROUNDING, Estimate, Ranking, Standing
+from analysis.stats.estimates import ROUNDING, TAIL, Estimate, average, difference
+from analysis.stats.results import Group
+
+
+@dataclass(frozen=True)
+class Standing:
+    """The place of one arm, or of one run, by its final gain."""
+
+    name: str
+    gain: Estimate
+    behind: Estimate  # the leader's gain minus this one; unknown for the leader
+
+
+@dataclass(frozen=True)
+class Ranking:
+    within: str | None  # a kind, or for runs "arm, kind"; None for the mean over all that they share
+    standings: tuple[Standing, ...]  # the highest gain first; never empty
+    net: bool  # whether the gains are net of controls
+    gained: bool | None  # whether the leader's gain is above 0, allowing for its being the best of so many
+
+
+def final_statistic(groups: Iterable[Group]) -> str:
+    """The final gain, or without controls the plain change."""
+    return "final_gain" if any(group.final_gain.known for group in groups) else "change"
+
+
+def rank_arms(groups: Sequence[Group]) -> tuple[Ranking, ...]:
+    """Over all the kinds that the arms share, then within each."""
+    statistic = final_statistic(groups)
+    gains: dict[str, dict[str, Estimate]] = defaultdict(dict)
+    for group in (group for group in groups if group.get(statistic).known):
+        gains[group.arm][group.kind] = group.get(statistic)
+    kind_count = len({kind for own in gains.values() for kind in own})
+    rankings = []
+    for title, arms, kinds in contests(gains):
+        means = {arm: average([gains[arm][kind] for kind in kinds]) for arm in arms}
+        rankings.append(rank(title, means, statistic == "final_gain", kind_count))
+    return tuple(rankings)
 
 
 def contests(parts: Mapping[str, Collection[str]]) -> Iterator[tuple[str | None, list[str], list[str]]]:

@@ -1,53 +1,15 @@
 """The paper's metrics: effectivity and retainability probe by probe, then the outlier filter and the mean."""
 
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 
 import numpy as np
 
-from analysis.stats.bootstrap import Resampler, centred, estimate, inside_fences, ratio
+from analysis.stats.bootstrap import Resampler, inside_fences, ratio
+from analysis.stats.changes import Probes
 from analysis.stats.decay import MIN_POINTS, Bins, CurveDraws, fit_retention
+from analysis.stats.estimates import estimate
 from analysis.stats.results import Filtered, Metrics, Retention
-from analysis.stats.ties import Ties
-from analysis.stats.timing import NEVER, Clock, Timing
-
-TIE_ROWS = 32  # the rows from which a group's usual widening is estimated
-
-
-@dataclass(frozen=True)
-class Probes:
-    """The probes of one kind in one arm, in order of fact."""
-
-    columns: np.ndarray  # in the log
-    owners: np.ndarray  # the fact of each
-    series: np.ndarray  # (probes, rows)
-    resampler: Resampler
-    ties: Ties | None = None  # for the specific measure
-    # Controls' metrics by the timing that they were read on, which arms often share.
-    measured: dict[tuple, Metrics] = field(default_factory=dict, init=False, repr=False)
-
-    @cached_property
-    def starts(self) -> np.ndarray:
-        """(facts,): where each fact's probes begin."""
-        return np.flatnonzero(np.diff(self.owners, prepend=-1))
-
-    @property
-    def facts(self) -> int:
-        return len(self.starts)
-
-    @cached_property
-    def usual_resampler(self) -> Resampler:
-        """For statistics whose own ties are not measured. It follows the whole curve's, but never narrows."""
-        if self.ties is None:
-            return self.resampler
-        changes = self.series[:, :: -(-self.series.shape[1] // TIE_ROWS)] - self.series[:, :1]
-        return self.resampler.widened(max(1.0, self.ties.widening(centred(changes), pooled=True).item()))
-
-    def resampler_for(self, values: np.ndarray) -> Resampler:
-        """The resamples for the mean of one value a probe."""
-        if self.ties is None:
-            return self.resampler
-        return self.resampler.widened(self.ties.widening(centred(values[:, None])).item())
+from analysis.stats.timing import NEVER, StepIndex, Timing
 
 
 @dataclass(frozen=True)
@@ -59,34 +21,34 @@ class ProbeValues:
 
 
 def measure(
-    probes: Probes, schedules: np.ndarray, timing: Timing, clock: Clock, t: np.ndarray
+    probes: Probes, schedules: np.ndarray, timing: Timing, index: StepIndex, t: np.ndarray
 ) -> ProbeValues:
     """Measure each probe on one of the arm's schedules."""
     at, end, each = timing.at[schedules], timing.end[schedules], np.arange(len(schedules))
-    before = clock.read(probes.series, timing.baseline[schedules])
+    before = index.read(probes.scores, timing.baseline[schedules])
     peak, peak_step = np.full(at.shape, np.nan), np.full(at.shape, NEVER)
     for encounter in range(at.shape[1]):
-        first, last = clock.row(at[:, encounter]) + 1, clock.row(end[:, encounter])
+        first, last = index.row(at[:, encounter]) + 1, index.row(end[:, encounter])
         rows = first[:, None] + np.arange(max(1, (last - first).max() + 1))
-        values = np.take_along_axis(probes.series, np.minimum(rows, len(clock.steps) - 1), 1)
+        values = np.take_along_axis(probes.scores, np.minimum(rows, len(index.steps) - 1), 1)
         values = np.where((rows <= last[:, None]) & ~np.isnan(values), values, -np.inf)
         best = values.argmax(1)  # the first on a tie
         found = np.isfinite(values[each, best])
         peak[found, encounter] = values[each, best][found]
-        peak_step[found, encounter] = clock.steps[rows[each, best][found]]
+        peak_step[found, encounter] = index.steps[rows[each, best][found]]
     final = timing.final[schedules]
     gain = peak[each, final] - before[:, 0]
-    later = clock.read(probes.series, peak_step[each, final][:, None] + t)
+    later = index.read(probes.scores, peak_step[each, final][:, None] + t)
     return ProbeValues(probes.owners, peak - before, gain, ratio(later - before[:, :1], gain[:, None]))
 
 
 def measure_controls(
-    controls: Probes, schedules: np.ndarray, timing: Timing, clock: Clock, t: np.ndarray
+    controls: Probes, schedules: np.ndarray, timing: Timing, index: StepIndex, t: np.ndarray
 ) -> ProbeValues:
     """Measure every control probe on the arm's schedule, or on up to 8 of a staggered arm's schedules."""
     distinct = np.unique(schedules)
     chosen = distinct[np.linspace(0, len(distinct) - 1, min(len(distinct), 8)).round().astype(int)]
-    parts = [measure(controls, np.full(len(controls.owners), one), timing, clock, t) for one in chosen]
+    parts = [measure(controls, np.full(len(controls.owners), one), timing, index, t) for one in chosen]
     order = np.argsort(np.tile(controls.owners, len(parts)), kind="stable")
     names = ("owners", "effectivity", "peak_gain", "retainability")
     return ProbeValues(*(np.concatenate([getattr(part, name) for part in parts])[order] for name in names))
@@ -142,5 +104,5 @@ def _retention(
     binned = resampler.plain_mean(facts, bins.sum(sums), bins.sum(counts))
     binned += bins.mean(curve) - binned[0] + refiltering
     sample = resampler.plain_mean(facts, sums[:, bins.sample], counts[:, bins.sample])
-    n = int(np.count_nonzero(counts.sum(1)))
-    return fit_retention(CurveDraws(bins, curve, *(resampler.stretch(d, n) for d in (binned, marks, sample))))
+    stretched = (resampler.stretch(draws, facts[counts.any(1)]) for draws in (binned, marks, sample))
+    return fit_retention(CurveDraws(bins, curve, *stretched))

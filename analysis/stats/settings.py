@@ -1,16 +1,14 @@
 """The choices that an analysis depends on."""
 
 import math
-from dataclasses import dataclass
-from typing import get_args
+from dataclasses import dataclass, replace
 
 from factcurve_core.errors import InputError, did_you_mean
-from probes.log.types import Measure
+from probes.measures import LOGPROB, measure_named
 
 PAPER_WINDOW = 50
 PRESETS = {"paper": 1.5, "reference-code": 2.0}  # the IQR factor: the paper's text and its code disagree
 MAX_RESAMPLES = 100_000
-MEASURES: tuple[str, ...] = get_args(Measure)
 
 
 @dataclass(frozen=True)
@@ -25,12 +23,11 @@ class Settings:
     resamples: int = 1000
     seed: int = 0
     tokens_per_step: int | None = None  # None takes the log's
-    measure: str = "logprob"  # one of MEASURES
+    measure: str = LOGPROB.name
     all_contrasts: bool = False  # every pair of arms, also where there are many
 
     def __post_init__(self) -> None:
-        if self.measure not in MEASURES:
-            raise InputError(f"unknown measure '{self.measure}'; {did_you_mean(self.measure, MEASURES)}")
+        measure_named(self.measure)
         if self.preset not in PRESETS:
             raise InputError(f"unknown preset '{self.preset}'; {did_you_mean(self.preset, PRESETS)}")
         for name in ("window", "fit_from", "fit_to", "tokens_per_step"):
@@ -50,3 +47,13 @@ class Settings:
     def fence(self) -> float:
         """The IQR factor in force."""
         return PRESETS[self.preset] if self.iqr_factor is None else self.iqr_factor
+
+    def for_log(self, meta: dict) -> "Settings":
+        """Fill in what the settings leave to the log."""
+        configured = ((meta.get("config") or {}).get("analysis") or {}).get("window")
+        return replace(
+            self,
+            window=self.window or configured or PAPER_WINDOW,
+            iqr_factor=self.fence,
+            tokens_per_step=self.tokens_per_step or meta.get("tokens_per_step"),
+        )

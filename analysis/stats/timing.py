@@ -1,4 +1,4 @@
-"""Steps, rows and windows. All arithmetic is on steps; only `Clock` turns a step into a row."""
+"""Steps, rows and windows. All arithmetic is on steps; only `StepIndex` turns a step into a row."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -8,12 +8,13 @@ from functools import cached_property
 import numpy as np
 
 from analysis.stats.bootstrap import BLOCK
+from probes.log.notices import Notice
 from probes.log.types import Arm, Injection, ProbeLog
 
 NEVER = -(2**60)  # a step that no log holds, also after a lag is added to it
 
 
-class Clock:
+class StepIndex:
     """The scored steps of a log."""
 
     def __init__(self, steps: np.ndarray, last_injection: int) -> None:
@@ -95,7 +96,7 @@ class Timing:
     end: np.ndarray  # of the window; NEVER where the encounter cannot be measured
     following: np.ndarray  # the next encounter, or the last step
     window: int
-    notes: tuple[str, ...]
+    notes: tuple[Notice, ...]
 
     @property
     def final(self) -> np.ndarray:
@@ -147,7 +148,7 @@ def encounters_by_fact(log: ProbeLog) -> dict[int, list[int]]:
     return encounters_before(log.injections, int(log.steps[-1]))
 
 
-def time_arm(arm: Arm, encounters: dict[int, list[int]], clock: Clock, window: int) -> Timing:
+def time_arm(arm: Arm, encounters: dict[int, list[int]], index: StepIndex, window: int) -> Timing:
     """`encounters` holds this arm's facts alone."""
     distinct = {steps: row for row, steps in enumerate(sorted({tuple(s) for s in encounters.values()}))}
     at = np.full((len(distinct), max(map(len, distinct))), NEVER)
@@ -158,29 +159,33 @@ def time_arm(arm: Arm, encounters: dict[int, list[int]], clock: Clock, window: i
     upcoming, previous = np.hstack([at[:, 1:], never]), np.hstack([never, at[:, :-1]])
     cut = (upcoming != NEVER) & (upcoming < at + window)
     end = np.where(cut, upcoming, at + window)
-    notes = []
+    notes = {}  # by code
     if cut.any():
         gap = int((upcoming - at)[cut].min())
-        notes.append(
+        notes["short-windows"] = (
             f"Encounters come as little as {gap} step{'s' * (gap > 1)} apart, so a window ends at the next "
             f"encounter; only the last one has all {window} steps. A smaller --window makes them equal."
         )
-    unfinished = real & (end > clock.last)
+    unfinished = real & (end > index.last)
     if unfinished.sum() == real.sum():
-        notes.append(f"The log ends inside every window of {window} steps, so effectivity may be too low.")
-        end, unfinished = np.minimum(end, clock.last), np.zeros_like(real)
+        notes["unfinished-windows"] = (
+            f"The log ends inside every window of {window} steps, so effectivity may be too low."
+        )
+        end, unfinished = np.minimum(end, index.last), np.zeros_like(real)
     elif unfinished.any():
-        notes.append("The log ends inside the window of a last encounter, which is left out of effectivity.")
-    rows = clock.row(at)
-    baseline = np.where((rows >= 0) & (clock.steps[rows] > previous), clock.steps[rows], NEVER)
+        notes["unfinished-windows"] = (
+            "The log ends inside the window of a last encounter, which is left out of effectivity."
+        )
+    rows = index.row(at)
+    baseline = np.where((rows >= 0) & (index.steps[rows] > previous), index.steps[rows], NEVER)
     # A baseline from more than a window earlier would count all the drift since then as the encounter's gain.
-    unscored = real & ~unfinished & ((baseline < at - window) | (clock.row(end) == rows))
+    unscored = real & ~unfinished & ((baseline < at - window) | (index.row(end) == rows))
     if unscored.any():
-        notes.append(
+        notes["unscored-encounters"] = (
             "Encounters with no scored step shortly before them, or none in their window, are left out."
         )
     if (real & (baseline != at) & (baseline != NEVER)).any():
-        notes.append(
+        notes["earlier-baseline"] = (
             "Where the step of an injection was not scored, the last scored step before it stands in."
         )
     timing = Timing(
@@ -189,14 +194,14 @@ def time_arm(arm: Arm, encounters: dict[int, list[int]], clock: Clock, window: i
         at=at,
         baseline=baseline,
         end=np.where(real & ~unfinished & ~unscored, end, NEVER),
-        following=np.where(upcoming == NEVER, clock.last, upcoming),
+        following=np.where(upcoming == NEVER, index.last, upcoming),
         window=window,
-        notes=tuple(notes),
+        notes=tuple(Notice(code, text) for code, text in notes.items()),
     )
     if notes and not timing.has_common_pattern:
         rough = (
             "Each fact has its own timing, and some encounters are too close together, too late or too sparsely "
             "scored for a whole window, so effectivity is rough. Final gains and dose series do not use windows."
         )
-        return replace(timing, notes=(rough,))
+        return replace(timing, notes=(Notice("rough-effectivity", rough),))
     return timing

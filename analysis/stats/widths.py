@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from analysis.stats.changes import final_changes, read_changes, standard_errors, student
-from analysis.stats.prepared import PreparedLog
-from analysis.stats.raw import Probes
-from analysis.stats.results import Analysis
+from analysis.stats.estimates import Error, Estimate, student, welch
+from analysis.stats.prepared import Cell
+from analysis.stats.run import Analysis
 from factcurve_core.errors import InputError
 
 
@@ -27,26 +26,43 @@ class Widths:
 def expected_widths(pilot: Analysis, facts: int, controls: int) -> tuple[Widths, ...]:
     """For arms of so many facts and so many controls, which differ among themselves as the pilot's did."""
     groups = {(group.arm, group.kind): group for group in pilot.groups if group.final_gain.known}
-    if pilot.log is None or not groups:
+    if pilot.prepared is None or not groups:
         raise InputError(
             f"{pilot.source} cannot serve as a pilot: it needs an injected arm of at least 2 facts, 2 control "
             "facts, and a scored step before the first encounter"
         )
-    prepared, found = PreparedLog(pilot.log, pilot.settings), []
-    for timing, kind, probes, others in prepared.cells(pilot.settings.measure):
-        if not others or not (group := groups.get((timing.arm.name, kind))):
+    found = []
+    for cell in pilot.prepared.cells(pilot.measure):
+        timing, group = cell.timing, groups.get((cell.timing.arm.name, cell.kind))
+        if group is None or not group.final_gain.errors:
             continue
-        final = final_changes(probes, others, timing, prepared.clock)
-        arm = _width(probes, final.net, facts)
-        whole, effectivity = math.hypot(arm, _width(others, final.control, controls)), math.nan
+        arm, control = _planned_errors(cell, group.final_gain, facts, controls)
+        effectivity = math.nan
         if group.peak_step is not None:
             peak = np.minimum(timing.at + group.peak_step, timing.end)
-            each = read_changes(probes, others, timing, prepared.clock, timing.baseline, peak)
-            effectivity = math.hypot(_width(probes, each.net, facts), _width(others, each.control, controls))
-        found.append(Widths(group.arm, group.regime, kind, whole, effectivity, math.sqrt(2) * arm))
+            each = cell.compared.gain(
+                cell.compared.changes(timing.baseline[cell.schedules], peak[cell.schedules])
+            )
+            effectivity = _width(_planned_errors(cell, each, facts, controls)) if each.errors else math.nan
+        found.append(
+            Widths(
+                group.arm, group.regime, group.kind, _width([arm, control]), effectivity, _width([arm, arm])
+            )
+        )
     return tuple(found)
 
 
-def _width(probes: Probes, values: np.ndarray, facts: int) -> float:
-    errors, seen = standard_errors(probes, values[:, None])
-    return float(2 * student(facts) * errors[0] * math.sqrt(seen[0] / max(facts, 1)))
+def _planned_errors(cell: Cell, gain: Estimate, facts: int, controls: int) -> list[Error]:
+    """The arm's error and the controls', at their planned sizes."""
+    assert cell.controls and gain.errors
+    errors = []
+    for probes, planned in ((cell.probes, facts), (cell.controls, controls)):
+        by_cluster, degrees = gain.errors[probes.resampler]
+        growth = max(planned, 1) / probes.facts
+        errors.append(Error(by_cluster / math.sqrt(growth), np.maximum((degrees + 1) * growth - 1, 0)))
+    return errors
+
+
+def _width(errors: list[Error]) -> float:
+    error, degrees = welch(errors)
+    return float(2 * error * student(degrees))

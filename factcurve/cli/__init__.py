@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from factcurve.cli import analyze, doctor, facts, fit_law, plan, score, study, sweep, trace, training
-from factcurve.cli.output import note, only_json_on_stdout, warn
+from factcurve.cli.output import note, only_json_on_stdout, warn, warned
 from factcurve.recipes import fetch_hint
 from factcurve_core.errors import InputError, RunStopped
 
@@ -54,6 +54,7 @@ def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     if arguments and arguments[0].startswith("--local_rank="):  # DeepSpeed's launcher also sets LOCAL_RANK
         arguments = arguments[1:]
+    warned.clear()
     logger = logging.getLogger("factcurve")
     logger.handlers, logger.propagate = [_Messages()], False
     logger.setLevel(logging.INFO)

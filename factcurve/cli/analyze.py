@@ -1,6 +1,7 @@
 """The commands that read logs. None of them imports torch."""
 
 import math
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -8,9 +9,10 @@ from typing import Annotated
 import typer
 
 from factcurve.cli import logs
-from factcurve.cli.logs import Measure, Preset, Reader, Reduce, Span
+from factcurve.cli.logs import Preset, Reader, Reduce, Span
 from factcurve.cli.output import JsonFlag, note, show_report, warn
 from factcurve_core.errors import InputError
+from probes.measures import MEASURES
 
 app = typer.Typer()
 Out = Annotated[
@@ -42,7 +44,7 @@ def analyze(
         bool, typer.Option("--published", help="Set the results beside those published by Chang et al.")
     ] = False,
     as_json: JsonFlag = False,
-    measure: logs.MeasureOption = Measure.logprob,
+    measure: logs.MeasureOption = logs.DEFAULT_MEASURE,
     preset: logs.PresetOption = Preset.paper,
     window: logs.Window = None,
     iqr_factor: logs.IqrFactor = None,
@@ -64,9 +66,9 @@ def analyze(
         raise InputError("--weight-decay adds a curve to a figure, so it needs --out")
     if out:
         builders.check_run_folder(out)
-    result = Reader.of(locals()).analyze(log, by, facts)
+    result = replace(Reader.of(locals()).analyze(log, by, facts), level=level)
     options = {"weight_decay": weight_decay, "published": published}
-    show_report(builders.run_report(result, None, details, level=level, **options), as_json, out)
+    show_report(builders.run_report(result, None, details, **options), as_json, out)
 
 
 @app.command()
@@ -139,7 +141,7 @@ def threshold(
     ] = None,
     details: Details = False,
     as_json: JsonFlag = False,
-    measure: logs.MeasureOption = Measure.logprob,
+    measure: logs.ThresholdMeasureOption = None,
     preset: logs.PresetOption = Preset.paper,
     window: logs.Window = None,
     iqr_factor: logs.IqrFactor = None,
@@ -154,20 +156,22 @@ def threshold(
 ) -> None:
     """Find how often a fact must appear to be learned."""
     from analysis.report import builders
-    from analysis.stats.threshold import check_goal, check_request, find_thresholds
+    from analysis.threshold.answers import check_goal, check_request, find_thresholds, for_knowledge
 
     counts, intervals, corpus = (
         logs.whole_numbers(times, "--times"),
         logs.whole_numbers(interval, "--interval"),
         _tokens(corpus_tokens),
     )
-    check_goal(measure.value, gain, level)
+    reader = Reader.of(locals() | {"measure": measure or logs.DEFAULT_MEASURE})
+    check_goal(MEASURES[reader.measure], gain, level)
     check_request(counts, intervals, corpus)
     if out:
         builders.check_run_folder(out)
-    reader = Reader.of(locals())
     results = [reader.analyze(path) for path in logs.seeds_in(log)]
-    other = [reader.analyze(path) for path in logs.seeds_in(from_run)] if from_run else None
+    other = [reader.analyze(path) for path in logs.seeds_in(from_run)] if from_run else []
+    if measure is None:
+        results, other = list(map(for_knowledge, results)), list(map(for_knowledge, other))
     found = find_thresholds(
         results,
         gain,
@@ -195,7 +199,7 @@ def compare(
     pool: Annotated[bool, typer.Option(help="Pool unlabelled runs that differ only in seed.")] = True,
     details: Details = False,
     as_json: JsonFlag = False,
-    measure: logs.MeasureOption = Measure.logprob,
+    measure: logs.MeasureOption = logs.DEFAULT_MEASURE,
     preset: logs.PresetOption = Preset.paper,
     window: logs.Window = None,
     iqr_factor: logs.IqrFactor = None,
@@ -225,4 +229,4 @@ def compare(
     if unit == "tokens" and (unknown := [r.source for r in results if not r.settings.tokens_per_step]):
         raise InputError(f"{unknown[0]} does not say how many tokens a step holds. Give --tokens-per-step.")
     found = comparison.compare(results, [label or None for label, _ in parts], pool)
-    show_report(builders.comparison_report(found, results, unit.value, details), as_json, out)
+    show_report(builders.comparison_report(found, unit.value, details), as_json, out)

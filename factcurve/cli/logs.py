@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from factcurve_core.errors import InputError
+from probes.measures import LOGPROB, MEASURES
 
 if TYPE_CHECKING:
     from analysis import Analysis
@@ -24,16 +25,15 @@ def _released(text: str) -> Any:
 Preset = StrEnum("Preset", {"paper": "paper", "reference_code": "reference-code"})
 Span = StrEnum("Span", ["target", "first", "sentence"])
 Reduce = StrEnum("Reduce", ["mean", "sum"])
-Measure = StrEnum("Measure", ["logprob", "specific", "margin", "accuracy"])
+Measure: Any = StrEnum("Measure", list(MEASURES))  # type: ignore[misc]
+DEFAULT_MEASURE = Measure(LOGPROB.name)
+MEASURES_HELP = " ".join(f"{measure.name}: {measure.description}." for measure in MEASURES.values())
 LogArgument = Annotated[
     Path, typer.Argument(metavar="LOG", help="A log.h5, a run's folder, or a log released by Chang et al.")
 ]
-MeasureOption = Annotated[
-    Measure,
-    _metric(
-        help="logprob: the target's log probability. specific: that minus its value after other facts' inputs. "
-        "margin and accuracy: the target against its wrong choices."
-    ),
+MeasureOption = Annotated[Measure, _metric(help=MEASURES_HELP)]
+ThresholdMeasureOption = Annotated[
+    Measure | None, _metric(help=MEASURES_HELP, show_default="specific, or logprob in a log without foils")
 ]
 AllContrasts = Annotated[
     bool, _metric("--all-contrasts", help="Contrast every pair of arms, also where there are many.")
@@ -98,7 +98,7 @@ class Reader:
     seed: int
     schedule: Path | None
     tokens_per_step: int | None
-    measure: Measure
+    measure: Any
     all_contrasts: bool = False
 
     @classmethod
@@ -107,7 +107,7 @@ class Reader:
 
     def analyze(self, path: Path, by: str | None = None, facts: str | None = None) -> "Analysis":
         from analysis import Settings, analyze
-        from analysis.stats.metrics import analyze_curves
+        from analysis.stats.run import analyze_curves
         from analysis.stats.splits import overlap_file
         from probes.reading import detect_format, read_log
         from probes.released.losses import ASSUMED_BATCH, PAPER_TOKENS_PER_STEP
@@ -124,7 +124,7 @@ class Reader:
                 read_log(path, self.span.value, self.reduce.value, tokens=False, **described), settings, by
             )
         asked = by or facts or self.schedule or self.window or self.iqr_factor is not None
-        if asked or (self.span, self.reduce, self.measure) != ("target", "mean", "logprob"):
+        if asked or (self.span, self.reduce, self.measure) != ("target", "mean", DEFAULT_MEASURE):
             raise InputError(
                 f"{path} holds finished mean curves, so only --fit-from, --fit-to and --tokens-per-step can "
                 "apply. Use the per-step log for the other options."

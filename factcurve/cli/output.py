@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 stdout = Console(markup=False, highlight=False, emoji=False)
 stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
+warned: set[str] = set()
 _json_stream: ContextVar[TextIO | None] = ContextVar("json_stream", default=None)
 
 JsonFlag = Annotated[
@@ -42,7 +43,10 @@ def note(text: str, style: str | None = None) -> None:
 
 
 def warn(text: str) -> None:
-    note(f"warning: {text}", "yellow")
+    """A command gives each warning once, although a run meets some both before it trains and in its report."""
+    if text not in warned:
+        warned.add(text)
+        note(f"warning: {text}", "yellow")
 
 
 def _paragraph(text: str, bullet: str = "", style: str | None = None) -> None:
@@ -75,9 +79,16 @@ def print_table(
 
 def show_report(report: "Report", as_json: bool = False, folder: Path | None = None) -> None:
     """Print a report, and with a `folder` also write its files."""
+    page = None
+    if folder:  # first, since a reader that closes the pipe ends the command
+        from analysis.report.files import save_report
+
+        page = save_report(report, folder)
     if as_json:
         print_json(report.data)
     else:
+        if grid := report.verdicts:
+            print_table(grid.columns, grid.rows, grid.title, grid.note)
         say("Findings")
         for finding in report.findings:
             _paragraph(finding, "- ")
@@ -87,14 +98,10 @@ def show_report(report: "Report", as_json: bool = False, folder: Path | None = N
                 print_table(table.columns, table.rows, table.title, table.note)
             else:
                 say(f"{table.title}\n")
-        if report.glossary:
-            _paragraph(report.glossary, style="dim")
     for warning in report.warnings:
         warn(warning)
-    if folder:
-        from analysis.report.files import save_report
-
-        note(f"Report: {save_report(report, folder)}")
+    if page:
+        note(f"Report: {page}")
 
 
 def print_json(value: Any) -> None:

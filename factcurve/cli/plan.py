@@ -16,6 +16,7 @@ from factcurve.cli.training import ConfigFile, Overrides
 from factcurve_core.errors import InputError
 
 if TYPE_CHECKING:
+    from analysis import Analysis
     from factcurve.planning import PlannedWidths
     from injection.plan import Plan
     from probes.log.types import Injection
@@ -41,7 +42,7 @@ def plan(
         Path | None,
         typer.Option(metavar="LOG", help="Say how wide the intervals will be, going by this pilot."),
     ] = None,
-    measure: logs.MeasureOption = logs.Measure.logprob,
+    measure: logs.MeasureOption = logs.DEFAULT_MEASURE,
     costs: Annotated[
         bool,
         typer.Option("--costs", help="Leave out the injections. With --json, print the costs and warnings."),
@@ -53,7 +54,7 @@ def plan(
 
     if show_step is not None and (costs or like):
         raise InputError("--show-step prints one batch alone, so it takes neither --costs nor --like")
-    if measure.value != "logprob" and not like:
+    if measure != logs.DEFAULT_MEASURE and not like:
         raise InputError("--measure picks the measure of the intervals' widths, so it needs --like LOG")
     settings = load_config(config, overrides or [])
 
@@ -75,8 +76,8 @@ def plan(
         if not costs:
             _show_plan(made)
         _show_costs(made)
-        if like:
-            _show_widths(widths, like, measure.value)
+        if pilot:
+            _show_widths(widths, pilot)
     for warning in warnings:
         warn(warning)
 
@@ -128,11 +129,14 @@ def _show_costs(made: "Plan") -> None:
         say(f"Passes over the corpus: {describe_passes(costs.passes)}")
 
 
-def _show_widths(widths: Sequence["PlannedWidths"], pilot: Path, measure: str) -> None:
-    def cell(width: float) -> str:
-        return f"{width * (100 if measure == 'accuracy' else 1):.3g}" if math.isfinite(width) else "-"
+def _show_widths(widths: Sequence["PlannedWidths"], pilot: "Analysis") -> None:
+    from analysis.report.wording import Scale
 
-    unit = {"accuracy": "percentage points", "margin": "nats"}.get(measure, "nats per token")
+    scale = Scale.of(pilot)
+
+    def cell(width: float) -> str:
+        return f"{width * (100 if scale.is_share else 1):.3g}" if math.isfinite(width) else "-"
+
     print_table(
         [
             "arm",
@@ -155,7 +159,7 @@ def _show_widths(widths: Sequence["PlannedWidths"], pilot: Path, measure: str) -
             ]
             for w in widths
         ],
-        f"\nExpected full widths of the 95% intervals, going by {pilot} ({measure}, in {unit})",
+        f"\nExpected full widths of the 95% intervals, going by {pilot.source} ({scale.name}, in {scale.unit})",
     )
 
 

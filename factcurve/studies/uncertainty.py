@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from analysis.stats.changes import student
+from analysis.stats.estimates import student
 
 
 def standard_error(values: np.ndarray) -> float:
@@ -14,5 +14,5 @@ def standard_error(values: np.ndarray) -> float:
 
 def mean_interval(values: np.ndarray) -> tuple[float, float, float]:
     """Return the mean, and the ends of its 95% t interval."""
-    mean, half = float(values.mean()), float(student(len(values))) * standard_error(values)
+    mean, half = float(values.mean()), float(student(len(values) - 1)) * standard_error(values)
     return mean, mean - half, mean + half

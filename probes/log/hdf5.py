@@ -27,6 +27,10 @@ def read_hdf5(
         greedy, first_rank = _ranks(log, logprob.shape) if "tokens/rank" in names else (None, None)
         foils = table["foils"][:] if "foils" in table else None
         warnings = (*_foil_warnings(log, probes, foils), *_state_warnings(log, int(steps[-1])))
+        choice_logprob = None
+        if "choices" in table:
+            shape = (len(steps), len(table["choices"]))
+            choice_logprob = _joined(log, log.blocks("choices/logprob_sum"), shape)
         return ProbeLog(
             source=str(path),
             steps=steps,
@@ -48,7 +52,7 @@ def read_hdf5(
             foils=foils,
             greedy=greedy,
             first_rank=first_rank,
-            choice_logprob=log.read("choices/logprob_sum") if "choices" in table else None,
+            choice_logprob=choice_logprob,
         )
 
 

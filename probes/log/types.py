@@ -9,10 +9,30 @@ from fictional_knowledge.schema import Probe
 
 # A `watch` arm holds the facts with no passage. They are never injected, and are no controls either.
 Regime = Literal["duplicate", "paraphrase", "once", "control", "watch"]
-Measure = Literal["logprob", "specific", "margin", "accuracy"]
 EVAL_LOSS = "eval_loss"  # the measurement that holds a run's held-out loss
 Span = Literal["target", "first", "sentence"]
 Reduce = Literal["mean", "sum"]
+
+
+class RegimeEntry(NamedTuple):
+    injected: bool = True
+    is_control: bool = False
+    repeats: bool = True  # whether its facts may be shown more than once
+    wording: str = ""  # how a description of the schedule says what is shown
+
+
+REGIMES = {
+    "duplicate": RegimeEntry(),
+    "paraphrase": RegimeEntry(wording=" in paraphrases"),
+    "once": RegimeEntry(repeats=False),
+    "control": RegimeEntry(injected=False, is_control=True),
+    "watch": RegimeEntry(injected=False),
+}
+
+
+def regime_named(name: str) -> RegimeEntry:
+    """A regime from a later release or another writer is read like any other that is injected."""
+    return REGIMES.get(name, RegimeEntry())
 
 
 @dataclass(frozen=True)

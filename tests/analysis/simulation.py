@@ -4,10 +4,10 @@ from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
+from analysis.stats.summary import summarize
 
 from analysis import Estimate, Settings, analyze, find_thresholds
 from analysis.stats.doses import find_doses, fit_hill
-from analysis.stats.summary import summarize
 from tests.analysis import knowing
 from tests.analysis.planted import Planted, planted_log, quiz_log, scheduled_log
 

@@ -10,7 +10,7 @@ import pytest
 from analysis import Settings, analyze, compare, find_thresholds
 from analysis.stats.design import schedule_warnings
 from analysis.stats.doses import find_doses, fit_hill
-from analysis.stats.timing import Clock
+from analysis.stats.timing import StepIndex
 from analysis.stats.widths import expected_widths
 from fictional_knowledge import InputError
 from tests.analysis.planted import Planted, planted_log, quiz_log, scheduled_log
@@ -47,10 +47,10 @@ def test_the_decay_of_facts_with_their_own_timing_is_read_from_each_ones_peak():
     ("steps", "cases"), [(np.arange(30), 2), (np.arange(30), 50), (np.arange(0, 90, 3), 50)]
 )
 def test_a_weighted_sum_equals_reading_each_case(steps, cases):
-    rng, clock = np.random.default_rng(0), Clock(steps, 0)
+    rng, index = np.random.default_rng(0), StepIndex(steps, 0)
     series, at, weights = rng.random((4, 30)), rng.integers(30, size=(cases, 7)), rng.random((cases, 7))
     expected = [(np.interp(at, steps, one) * weights).sum(0) for one in series]
-    assert clock.weighted_sum(series, at, weights) == pytest.approx(np.array(expected))
+    assert index.weighted_sum(series, at, weights) == pytest.approx(np.array(expected))
 
 
 def test_a_threshold_says_when_encounters_are_uneven_or_hold_copies():

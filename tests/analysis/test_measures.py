@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from analysis.stats.summary import summarize
+from analysis.stats.ties import Ties
 from scipy import stats
 
 from analysis import Settings, analyze, compare, find_thresholds
 from analysis.stats.curves import fact_values, mean_curves, weight_decay
-from analysis.stats.summary import summarize
-from analysis.stats.ties import Ties
 from fictional_knowledge import InputError
 from fictional_knowledge.schema import PAPER_KINDS
 from probes.log.types import EVAL_LOSS, Arm, Series

@@ -3,10 +3,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
+from analysis.stats.accumulation import Accumulation
 from scipy.optimize import brentq
 
 from analysis import Settings, analyze, compare, find_thresholds
-from analysis.stats.accumulation import Accumulation
 from analysis.stats.bootstrap import Resampler, estimate
 from analysis.stats.pooling import pool_estimates
 from fictional_knowledge import InputError

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from analysis.stats.accumulation import Accumulation
 from scipy.optimize import brentq
 
 from analysis import Estimate, Settings, analyze, figures, find_thresholds
 from analysis.report.builders import threshold_report
-from analysis.stats.accumulation import Accumulation
 from factcurve_core.errors import InputError
 from probes.log.types import Injection
 from tests.analysis.knowing import LINKS, drive, every, left, run

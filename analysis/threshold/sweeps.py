@@ -2,15 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from analysis.stats.accumulation import Accumulation, predict
-from analysis.stats.bootstrap import estimate, nanmean, ratio
-from analysis.stats.course import Course, Key
-from analysis.stats.results import Analysis, Estimate, Group
+from analysis.stats.bootstrap import nanmean, ratio
+from analysis.stats.estimates import Estimate, estimate
+from analysis.stats.results import Group
+from analysis.stats.run import Analysis
+from analysis.threshold.accumulation import predict
+from analysis.threshold.aligned import AlignedMeanCurve
+from analysis.threshold.fit import ThresholdFit
 
 
 @dataclass(frozen=True)
@@ -51,28 +54,30 @@ def interval_in_tokens(steps: Estimate, result: Analysis) -> Estimate:
     return steps.scaled(result.settings.tokens_per_step or math.nan)
 
 
-def _measure(group: Group, course: Course) -> SweepPoint | None:
+def _measure(group: Group, curve: AlignedMeanCurve) -> SweepPoint | None:
     """The gain one interval after the last encounter that has a whole interval after it in the log."""
     interval = group.interval or 0
-    if not interval or not (times := min(len(course.encounters), course.last // interval)):
+    if not interval or not (times := min(len(curve.encounters), curve.last // interval)):
         return None
-    draws = course.at(np.array([times * interval]))[:, 0]
-    return None if np.isnan(draws[0]) else SweepPoint(group.arm, interval, times, estimate(draws), Estimate())
+    measured = curve.at(times * interval)
+    return SweepPoint(group.arm, interval, times, measured, Estimate()) if measured.known else None
 
 
-def _families(result: Analysis, courses: Mapping[Key, Course]) -> Iterator[tuple[str, str, list[SweepPoint]]]:
+def _families(fit: ThresholdFit) -> Iterator[tuple[str, str, list[SweepPoint]]]:
     """Yield (regime, kind, points). A count that was tried at several intervals is a sweep of its own.
 
     If that leaves an arm out, all the arms together come first.
     """
     found: dict[tuple[str, str], list[SweepPoint]] = defaultdict(list)
-    for group in sorted(result.groups, key=lambda group: group.interval or 0):
-        if (course := courses.get((group.arm, group.kind))) and (point := _measure(group, course)):
+    for group in sorted(fit.first.groups, key=lambda group: group.interval or 0):
+        if (curve := fit.curves.get((group.arm, group.kind))) and (point := _measure(group, curve)):
             found[group.regime, group.kind].append(point)
     for (regime, kind), points in found.items():
         counts = [[p for p in points if p.times == times] for times in sorted({p.times for p in points})]
         swept = list(filter(_several_intervals, counts))
-        for own in [points] * (len(swept) < len(counts) and _several_intervals(points)) + swept:
+        if len(swept) < len(counts) and _several_intervals(points):
+            yield regime, kind, points
+        for own in swept:
             yield regime, kind, own
 
 
@@ -95,25 +100,19 @@ def _crossing(intervals: Sequence[int], gains: Sequence[Estimate], gain: float) 
 
 
 def find_sweeps(
-    result: Analysis,
-    courses: Mapping[Key, Course],
-    learned: Collection[Key],
-    teacher: Analysis,
-    models: Mapping[Key, Accumulation],
-    gain: float,
-    from_arm: str | None,
+    fit: ThresholdFit, teacher: ThresholdFit, gain: float, from_arm: str | None
 ) -> tuple[Sweep, ...]:
-    """`learned` has the groups whose gain is not just noise. `models` are those of `teacher`, which may be `result`."""
-    sweeps = []
-    for regime, kind, points in _families(result, courses):
+    """The predictions are by a model of `teacher`, which may be `fit`."""
+    sweeps, result, models = [], fit.first, teacher.models
+    for regime, kind, points in _families(fit):
         intervals = [point.interval for point in points]
-        alike = (group for group in teacher.groups if (group.regime, group.kind) == (regime, kind))
+        alike = (group for group in teacher.first.groups if (group.regime, group.kind) == (regime, kind))
         fitted = [g.arm for g in sorted(alike, key=lambda g: g.interval or 0) if (g.arm, kind) in models]
         # One arm alone predicts, so that the others test the model instead of shaping it.
         source = from_arm or (fitted[(len(fitted) - 1) // 2] if fitted else None)
         if model := models.get((source or "", kind)):
             points = [replace(p, predicted=predict(model, p.interval, p.times).gain) for p in points]
-        clear = any((point.arm, kind) in learned for point in points)
+        clear = any((point.arm, kind) in fit.gained for point in points)
         measured = _crossing(intervals, [point.measured for point in points], gain) if clear else Estimate()
         predicted, quotient = _crossing(intervals, [point.predicted for point in points], gain), Estimate()
         bracketed = all(0 < one.value < math.inf for one in (measured, predicted))

@@ -13,9 +13,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from analysis.stats.bootstrap import estimate, nanmean
-from analysis.stats.course import Course
-from analysis.stats.results import Estimate
+from analysis.stats.bootstrap import nanmean
+from analysis.stats.estimates import Estimate, estimate
+from analysis.threshold.aligned import AlignedMeanCurve
 
 MAX_FITTED_ENCOUNTERS = 40
 SUMMED = 48  # traces that are summed one by one; older ones are integrated
@@ -38,7 +38,9 @@ class Accumulation:
     power: np.ndarray  # (draws,) above 1 where later encounters add more than the first
     peak_step: int
     room: float  # the largest possible gain: a log probability cannot pass 0
-    floor: float | None = None  # for accuracy, that of a fact never shown; the model then gives levels
+    floor: np.ndarray | None = (
+        None  # (draws,) for a share, the level before any encounter; the model gives levels
+    )
     restores: bool = False  # whether an encounter, at its peak, makes earlier traces as young as its own
     oldest: int = 0  # the age of the oldest trace that was fitted, in steps
     times: int = 1  # the count of encounters that was fitted
@@ -69,7 +71,8 @@ class Accumulation:
             newest, oldest = (after + interval * (n - 0.5) for n in (np.minimum(times, SUMMED), times))
             older = (self._area(oldest) - self._area(newest)) / interval
         recent = (self.trace(ages) * (back < times[..., None])).sum(-1)
-        return np.minimum(self.saturate(self.drive(recent + older)), self.room) + (self.floor or 0)
+        gain = np.minimum(self.saturate(self.drive(recent + older)), self.room)
+        return gain if self.floor is None else np.clip(gain + self.floor[:, None], 0, 1)
 
     def _area(self, age: np.ndarray) -> np.ndarray:
         """The integral of a trace from its peak to `age`."""
@@ -115,27 +118,32 @@ def _observed_steps(encounters: np.ndarray, last: int, peak_step: int) -> np.nda
     return np.unique(steps).astype(int)
 
 
-def fit_accumulation(course: Course) -> Accumulation | None:
+def fit_accumulation(curve: AlignedMeanCurve) -> Accumulation | None:
     """Return None where the log holds too few points, or no gain."""
-    encounters, peak_step = course.encounters, course.peak_step
-    steps = _observed_steps(encounters, course.last, peak_step)
-    seen = course.at(steps) - course.floor
-    steps, seen = steps[~np.isnan(seen[0])], seen[:, ~np.isnan(seen[0])]
-    if len(steps) < 6 or not (size := float(seen[0].max())) > 0:
+    encounters, peak_step, measure = curve.encounters, curve.peak_step, curve.measure
+    points = {step: curve.at(step) for step in _observed_steps(encounters, curve.last, peak_step)}
+    steps = np.array([step for step, point in points.items() if point.draws is not None])
+    floor = curve.start.draws if measure.is_share else None
+    if len(steps) < 6 or (measure.is_share and floor is None):
         return None
-    floor = course.floor if course.measure == "accuracy" else None
-    room = -course.start if course.measure == "logprob" and course.start < 0 else NO_CAP
+    seen = np.array([points[step].draws for step in steps]).T
+    if floor is not None:
+        seen = np.clip(seen, 0, 1) - floor[:, None]
+    if not (size := float(seen[0].max())) > 0:
+        return None
+    room = measure.ceiling - curve.start.value
+    room = room if 0 < room < NO_CAP else NO_CAP
     # `seen` is (draws, points). `ages` is (1, points, encounters), and negative before an encounter.
     ages = (steps[:, None] - encounters[:MAX_FITTED_ENCOUNTERS])[None]
-    if restores := course.measure != "logprob":
+    restores = not measure.jumps
+    if restores:
         ages = np.minimum(ages, np.where(ages >= peak_step, ages, steps[-1]).min(2, keepdims=True))
     lowest, highest = LOWEST.copy(), HIGHEST.copy()
     if floor is not None:
-        room = 1 - floor
         highest[1] = math.log(room / size)
     if len(encounters) == 1:  # it shows nothing of saturation, so take the mildest that is possible
         lowest[1] = highest[1] = math.log(max(room, size) / size)
-    if len(encounters) == 1 or course.measure == "logprob":
+    if len(encounters) == 1 or measure.jumps:
         highest[4] = 0
 
     def model(logs: np.ndarray) -> Accumulation:

@@ -5,18 +5,24 @@ after the last. The peak would not do, since one encounter reaches it however ra
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from analysis.stats.accumulation import PARAMETERS, Accumulation, Prediction, decades_beyond, predict
-from analysis.stats.bootstrap import estimate, ratio
-from analysis.stats.design import crowding
-from analysis.stats.fitted import SPARSER, Fitted
-from analysis.stats.results import Analysis, Estimate, Group
-from analysis.stats.sweeps import Sweep, find_sweeps, interval_in_tokens
+from analysis.stats.bootstrap import ratio
+from analysis.stats.design import crowding, gather_notes
+from analysis.stats.estimates import Estimate, estimate
+from analysis.stats.results import Group
+from analysis.stats.run import Analysis, remeasure
+from analysis.stats.setups import hash_of
+from analysis.stats.verdicts import Verdict
+from analysis.threshold.accumulation import PARAMETERS, Accumulation, Prediction, decades_beyond, predict
+from analysis.threshold.fit import SPARSER, ThresholdFit
+from analysis.threshold.sweeps import Sweep, find_sweeps, interval_in_tokens
 from factcurve_core.errors import InputError, did_you_mean
+from probes.log.notices import Notice
+from probes.measures import SPECIFIC, Measure
 
 DOUBLING = math.log(2)
 HALF = 0.5
@@ -41,7 +47,10 @@ class GroupThreshold:
     encounters_needed: Estimate = UNKNOWN  # in the corpus, if its size was given
     model: dict[str, Estimate] | None = None
     predictions: tuple[Prediction, ...] = ()
-    notes: tuple[str, ...] = ()
+    notes: tuple[Notice, ...] = ()
+    only_likelier: bool = (
+        False  # the measure includes familiarity, and the verdict is that nothing was learned
+    )
 
     @property
     def undetermined(self) -> bool:
@@ -58,9 +67,23 @@ class Thresholds:
     groups: tuple[GroupThreshold, ...]
     sweeps: tuple[Sweep, ...]
     predicted_by: str | None  # the other run whose model predicts the sweeps
-    warnings: tuple[str, ...]
-    measure: str = "logprob"  # for accuracy, `gain` and every predicted or measured gain is a level
-    seeds: int = 1
+    warnings: tuple[Notice, ...]
+    measure: str  # for a share, `gain` and every predicted or measured gain is a level
+    seeds: int
+    verdicts: tuple[Verdict, ...]
+
+    @property
+    def notes(self) -> list[Notice]:
+        """Those of the groups that have a gain."""
+        return gather_notes(
+            (g.arm, g.kind, g.notes if g.distinguishable is not False else ()) for g in self.groups
+        )
+
+
+def for_knowledge(result: Analysis) -> Analysis:
+    """A threshold in log probability is mostly one of familiarity, so use the foils where the log has them."""
+    has_foils = result.prepared is not None and SPECIFIC in result.prepared.scores
+    return remeasure(result, SPECIFIC) if has_foils and result.measure.includes_familiarity else result
 
 
 def find_thresholds(
@@ -80,33 +103,31 @@ def find_thresholds(
     arm's own. Predictions are made for every pair of `intervals` and `times`. A sweep of intervals is predicted
     from one arm, of this run or of `from_run`. Several runs are pooled as the seeds of one.
     """
-    fitted = Fitted(result)
-    settings = fitted.first.settings
-    goal, tokens = check_goal(settings.measure, gain, level), settings.tokens_per_step
+    fit = ThresholdFit(result)
+    settings = fit.first.settings
+    goal, tokens = check_goal(fit.measure, gain, level), settings.tokens_per_step
     check_request(times, intervals, corpus_tokens)
-    teacher = Fitted(from_run) if from_run else fitted
+    teacher = ThresholdFit(from_run) if from_run else fit
     if from_arm and from_arm not in (arms := {group.arm for group in teacher.first.groups}):
         raise InputError(f"{teacher.source} has no injected arm '{from_arm}'; {did_you_mean(from_arm, arms)}")
-    warnings = (*fitted.warnings, *(_differences(fitted.first, teacher.first) if from_run else ()))
+    warnings = (*fit.warnings, *(_differences(fit.first, teacher.first) if from_run else ()))
     corpus_steps = None
     if corpus_tokens:
         if not tokens:
-            raise InputError(f"{fitted.source} does not give its tokens per step. Give --tokens-per-step.")
+            raise InputError(f"{fit.source} does not give its tokens per step. Give --tokens-per-step.")
         if (corpus_steps := corpus_tokens / tokens) < 1:
             raise InputError(f"a corpus of {corpus_tokens:g} tokens is less than one step of {tokens:,}")
     groups = tuple(
-        _group_threshold(fitted, group, goal, times, intervals, corpus_steps) for group in fitted.first.groups
+        _group_threshold(fit, group, goal, times, intervals, corpus_steps) for group in fit.groups.values()
     )
-    sweeps = find_sweeps(
-        fitted.first, fitted.courses, fitted.learned, teacher.first, teacher.models, goal, from_arm
-    )
+    sweeps = find_sweeps(fit, teacher, goal, from_arm)
     if from_run and not sweeps:
         raise InputError(
-            f"{fitted.source} has no arms of one regime that differ in interval, so none to predict"
+            f"{fit.source} has no arms of one regime that differ in interval, so none to predict"
         )
-    predicted_by, seeds = teacher.source if from_run else None, len(fitted.runs)
+    predicted_by, seeds = teacher.source if from_run else None, len(fit.pool.runs)
     return Thresholds(
-        fitted.source,
+        fit.source,
         goal,
         tokens,
         corpus_steps,
@@ -116,10 +137,11 @@ def find_thresholds(
         warnings,
         settings.measure,
         seeds,
+        fit.verdicts,
     )
 
 
-def _differences(result: Analysis, other: Analysis) -> list[str]:
+def _differences(result: Analysis, other: Analysis) -> list[Notice]:
     """Refuse a run whose numbers are on another scale, and warn of one that was trained otherwise."""
     scales = [
         (r.settings.resamples, r.settings.measure, r.log and (r.log.span, r.log.reduce))
@@ -131,6 +153,12 @@ def _differences(result: Analysis, other: Analysis) -> list[str]:
             "span, reduction, measure and resamples"
         )
 
+    tokenizers = {hash_of(run, "tokenizer") for run in (result, other)} - {None}
+    if len(tokenizers) > 1 and result.measure.per_token and result.log and result.log.reduce == "mean":
+        raise InputError(
+            f"{other.source} has another tokenizer, so gains per token do not compare. Add --reduce sum."
+        )
+
     def training(run: Analysis) -> dict[str, object]:
         config = run.meta.get("config") or {}
         rates = {key: config.get("train", {}).get(key) for key in ("lr", "lr_schedule", "weight_decay")}
@@ -139,27 +167,26 @@ def _differences(result: Analysis, other: Analysis) -> list[str]:
         return described | rates | {"tokens per step": run.settings.tokens_per_step, "corpus": corpus}
 
     changed = [key for key, value in training(result).items() if value != training(other)[key]]
-    if result.log and other.log and result.settings.measure != "logprob":
+    if result.log and other.log and not result.measure.jumps:
         rates = crowding(result.log), crowding(other.log)
         if max(rates) > SPARSER * min(rates):
             changed.append(f"passages injected per step ({rates[1]:.2g} against {rates[0]:.2g})")
-    if changed:
-        return [
-            f"{other.source} differs in {', '.join(changed)}, and its model holds only for its own training."
-        ]
-    return []
+    text = f"{other.source} differs in {', '.join(changed)}, and its model holds only for its own training."
+    return [Notice("unlike-training", text)] if changed else []
 
 
-def check_goal(measure: str, gain: float, level: float | None) -> float:
+def check_goal(measure: Measure, gain: float, level: float | None) -> float:
     """Return the value that counts as learned."""
-    if measure == "accuracy":
+    if measure.is_share:
         if gain != DOUBLING:
             raise InputError("a threshold in accuracy is for a level, not a gain. Give --level, such as 0.5.")
         if level is not None and not 0 < level < 1:
             raise InputError(f"the level must be an accuracy between 0 and 1, not {level:g}")
         return level or HALF
     if level is not None:
-        raise InputError(f"--level is an accuracy. Add --measure accuracy, or give a --gain in {measure}.")
+        raise InputError(
+            f"--level is an accuracy. Add --measure accuracy, or give a --gain in {measure.name}."
+        )
     if not 0 < gain < math.inf:
         raise InputError(f"the gain must be above 0, not {gain}")
     return gain
@@ -195,59 +222,51 @@ def longest_interval(model: Accumulation, gain: float, times: int, corpus_steps:
 
 
 def _group_threshold(
-    fitted: Fitted,
+    fit: ThresholdFit,
     group: Group,
     gain: float,
     times: Sequence[int],
     intervals: Sequence[int],
     corpus_steps: float | None,
 ) -> GroupThreshold:
-    result, model = fitted.first, fitted.models.get((group.arm, group.kind))
-    steps, tokens = (fitted.pooled(group, f"x_intercept_log10_{unit}") for unit in ("steps", "tokens"))
-    found = GroupThreshold(group.arm, group.regime, group.kind, fitted.distinguishable(group), steps, tokens)
-    notes = list(fitted.notes.get(group.arm, ()))
+    key = group.arm, group.kind
+    model, curve, notes = fit.models.get(key), fit.curves.get(key), list(fit.schedule_notes(group))
+    crossing = group.get("x_intercept_log10_steps"), group.get("x_intercept_log10_tokens")
+    found = GroupThreshold(group.arm, group.regime, group.kind, fit.distinguishable(group))
     if found.distinguishable is False:
-        what = "What one encounter adds" if result.settings.measure == "logprob" else "Its gain"
-        return replace(found, notes=(f"{what} cannot be told from noise, so it has no threshold.", *notes))
-    notes += fitted.steadiness_notes(group)
+        what = "What one encounter adds" if fit.measure.jumps else "What it learned"
+        return replace(
+            found,
+            notes=(Notice("no-gain", f"{what} cannot be told from noise, so it has no threshold."), *notes),
+        )
+    found = replace(
+        found,
+        x_intercept_log10_steps=crossing[0],
+        x_intercept_log10_tokens=crossing[1],
+        only_likelier=key in fit.not_learned,
+    )
+    notes += fit.steadiness_notes(group)
+    if found.only_likelier:
+        notes.append(
+            Notice(
+                "only-likelier", "These answers only became likelier, so this is a threshold of familiarity."
+            )
+        )
     if model is None:
         unfit = "No prediction: it needs 2 facts with the same spacing, a gain, and 6 scored steps of their curve."
-        if (course := fitted.courses.get((group.arm, group.kind))) and not course.shows_decay:
+        if curve and not curve.shows_decay:
             unfit = "No prediction: the run ends too soon after the last encounter."
-        return replace(found, notes=(unfit, *notes))
+        return replace(found, notes=(Notice("no-prediction", unfit), *notes))
     counts = list(times) or [group.encounters or 1]
     draws = longest_interval(model, gain, max(counts), corpus_steps)
     longest = estimate(draws)
-    if (copies := (group.copies or 0) / (group.encounters or 1)) > 1:
-        notes.append(f"An encounter here is {copies:.3g} copies in one batch, and so is each predicted one.")
-    if found.distinguishable is None:
-        notes.append("Without controls, the prediction takes drift for learning or forgetting.")
-    if group.encounters == 1 and (corpus_steps or max(counts) > 1):
-        notes.append("One encounter shows nothing of saturation, so gains from many are probably too high.")
-    if model.misfit > POOR_FIT:
-        notes.append(
-            "The model fits this curve poorly, or the curve is noisy, so take its predictions as rough."
-        )
     if corpus_steps:  # also where no interval is short enough, which gives 0
         spacing = max(longest.value, 1)
         beyond = decades_beyond(model, spacing, corpus_steps / spacing)
     else:
         beyond = decades_beyond(model, longest.value, max(counts))
-    if model.floor is not None and model.floor >= gain:
-        notes.append(f"Facts that are never shown already reach {model.floor:.0%}. Ask for a higher --level.")
-    elif longest.low == 0 and math.isinf(longest.high):
-        notes.append(
-            "The data do not bound the threshold. It needs more facts, or a longer run after the injections."
-        )
-    elif longest.value == 0:
-        what = "gain" if model.floor is None else "level"
-        notes.append(f"No interval reaches the {what}. Ask for a smaller --{what}, or more encounters.")
-    elif math.isinf(longest.value):
-        notes.append("The run shows too little forgetting to set a longest interval.")
-    elif beyond > 1:
-        notes.append(
-            "The prediction runs over ten times as long as the data; its interval assumes the law of decay."
-        )
+    notes += _model_notes(group, model, repeated=bool(corpus_steps) or max(counts) > 1)
+    notes += _answer_notes(model, gain, longest, beyond)
     cases = [
         (interval, count)
         for interval in intervals
@@ -260,7 +279,7 @@ def _group_threshold(
         found,
         times=None if corpus_steps else max(counts),
         interval_steps=longest,
-        interval_tokens=interval_in_tokens(longest, result),
+        interval_tokens=interval_in_tokens(longest, fit.first),
         decades_beyond_data=beyond,
         encounters_needed=needed,
         model={name: estimate(getattr(model, name)) for name in PARAMETERS}
@@ -268,3 +287,50 @@ def _group_threshold(
         predictions=tuple(predict(model, *case) for case in cases),
         notes=tuple(notes),
     )
+
+
+def _model_notes(group: Group, model: Accumulation, repeated: bool) -> Iterator[Notice]:
+    if (copies := (group.copies or 0) / (group.encounters or 1)) > 1:
+        yield Notice(
+            "copies", f"An encounter here is {copies:.3g} copies in one batch, and so is each predicted one."
+        )
+    if not group.final_gain.known:
+        yield Notice(
+            "uncorrected", "Without controls, the prediction takes drift for learning or forgetting."
+        )
+    if group.encounters == 1 and repeated:
+        yield Notice(
+            "one-encounter",
+            "One encounter shows nothing of saturation, so gains from many are probably too high.",
+        )
+    if model.misfit > POOR_FIT:
+        yield Notice(
+            "poor-fit",
+            "The model fits this curve poorly, or the curve is noisy, so take its predictions as rough.",
+        )
+
+
+def _answer_notes(model: Accumulation, gain: float, longest: Estimate, beyond: float) -> Iterator[Notice]:
+    if model.floor is not None and model.floor[0] >= gain:
+        yield Notice(
+            "level-too-low",
+            f"Before any encounter, the arm already reaches {model.floor[0]:.0%}. Ask for a higher --level.",
+        )
+    elif longest.low == 0 and math.isinf(longest.high):
+        yield Notice(
+            "unbounded",
+            "The data do not bound the threshold. It needs more facts, or a longer run after the injections.",
+        )
+    elif longest.value == 0:
+        what = "gain" if model.floor is None else "level"
+        yield Notice(
+            "never-reached",
+            f"No interval reaches the {what}. Ask for a smaller --{what}, or more encounters.",
+        )
+    elif math.isinf(longest.value):
+        yield Notice("always-reached", "The run shows too little forgetting to set a longest interval.")
+    elif beyond > 1:
+        yield Notice(
+            "extrapolated",
+            "The prediction runs over ten times as long as the data; its interval assumes the law of decay.",
+        )
