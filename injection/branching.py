@@ -11,7 +11,7 @@ from factcurve_core.resuming import changed_values
 from factcurve_core.settings import validate
 from injection.config import RunConfig
 from injection.corpus.files import FileCorpus
-from injection.folder import LOG, stored_meta
+from injection.folder import LOG, earlier_folder, stored_meta
 from injection.schedule import NEVER_INJECTED
 from injection.splicer import Splicer
 from injection.training.checkpoints import CHECKPOINTS, checkpoint_steps
@@ -22,17 +22,11 @@ _POSITION = ("first_step", "epoch", "start_step", "start_row")
 _SAME_AS_PARENT = ("facts", "tokenizer", "model", "eval", "train.seq_len", "train.start_step", "probe.")
 
 
-def _origin(config: RunConfig) -> Path:
-    """The folder whose log holds the steps before the branch: the parent's, until the branch has its own."""
-    assert config.branch
-    return config.out if (config.out / LOG).exists() else config.branch.run
-
-
 def history(config: RunConfig) -> list[Injection]:
     """Return the injections that were made before a branch began."""
     if not config.branch:
         return []
-    with StoredLog(_origin(config) / LOG) as log:
+    with StoredLog(earlier_folder(config) / LOG) as log:
         return [injection for injection in log.injections() if injection.step < config.branch.step]
 
 
@@ -40,8 +34,8 @@ def positioned(config: RunConfig, tokenizer: Any, vocabulary: int) -> RunConfig:
     """Return `config` with a branch's place in its corpus: the parent's corpus goes on, and another one begins."""
     if not config.branch:
         return config
-    step, meta = config.branch.step, stored_meta(_origin(config))
-    earlier = validate(RunConfig, meta["config"], str(_origin(config)), Path())
+    step, meta = config.branch.step, stored_meta(earlier_folder(config))
+    earlier = validate(RunConfig, meta["config"], str(earlier_folder(config)), Path())
     # If the earlier run was a branch that moved in the corpus, the config as the user wrote it does not say so.
     moved = earlier.corpus.model_dump(include=set(_POSITION)) if earlier.corpus.first_step else {}
     if any(map(is_hub_id, config.corpus.path)) and config.corpus.path == earlier.corpus.path:
@@ -55,7 +49,7 @@ def positioned(config: RunConfig, tokenizer: Any, vocabulary: int) -> RunConfig:
             config, max_tokens=config.corpus.max_tokens or earlier.corpus.max_tokens or taken
         )
     continued = _with_corpus(config, **moved)
-    if _origin(config) == config.out:
+    if earlier_folder(config) == config.out:
         return continued
     size = earlier.train.batch_size
     if config.corpus.source == "model":

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from factcurve_core.errors import InputError
+from injection.config import RunConfig
 from probes.log.store import StoredLog
 
 LOG, CONFIG, REPORT = "log.h5", "config.resolved.yaml", "report"
@@ -17,3 +18,10 @@ def stored_meta(folder: Path) -> dict[str, Any]:
         if "config" not in log.meta:
             raise InputError(f"{log.path} was not written by `factcurve run`. Choose another folder.")
         return log.meta
+
+
+def earlier_folder(config: RunConfig) -> Path:
+    """Return the folder whose log a run goes on with: its own, or the parent's until a branch has one."""
+    if config.branch and not (config.out / LOG).exists():
+        return config.branch.run
+    return config.out

@@ -19,7 +19,7 @@ from factcurve_core.hashes import json_hash
 from factcurve_core.resuming import check_unchanged
 from fictional_knowledge.schema import facts_hash, list_probes
 from injection.pretrained import tokenizer_hash
-from injection.splicer import Splicer
+from injection.splicer import FILE_ORDER, Splicer
 from injection.trackers import Trackers
 from injection.trainers.precision import AS_TRAINED, Precision, choose_precision
 from probes.log.store import StoredLog
@@ -36,7 +36,7 @@ from probes.scoring.texts import text_warnings
 logger = logging.getLogger("factcurve")
 _PRECISION_SAMPLE = 32  # probes on which the error of a lower precision is measured
 # What a log from before these could be chosen has.
-_ONCE_IMPLIED = {"probe.foils": 0, "probe.joint": "space", "passage.start_token": []}
+_ONCE_IMPLIED = {"probe.foils": 0, "probe.joint": "space", "passage.start_token": [], "passage.places": FILE_ORDER}
 
 
 class ProbeLogger(Recorder):
@@ -78,6 +78,8 @@ class ProbeLogger(Recorder):
         begun = collectives.on_first_rank(partial(_read_beginning, file, splicer, foils, scoring))
         if begun.without_start_token:
             splicer.use_start_token(False)
+        if begun.in_file_order:
+            splicer.use_file_order()
         described = dict(meta or {})
         if "scoring_context" not in scoring:
             scoring["scoring_context"] = _scoring_context(
@@ -173,6 +175,7 @@ class _Beginning(NamedTuple):
     foils: int | np.ndarray
     precision: str | None = None
     without_start_token: bool = False
+    in_file_order: bool = False
     warnings: Sequence[str] = ()
 
 
@@ -185,7 +188,12 @@ def _read_beginning(
         stored = _ONCE_IMPLIED | log.meta.get("identity", {})
         bare = bool(splicer.start and not stored["passage.start_token"])
         now = log_identity(splicer, foils=foils, **scoring)
-        check_identity(log, now | ({"passage.start_token": []} if bare else {}))
+        if bare:
+            now["passage.start_token"] = []
+        in_file_order = stored["passage.places"] == FILE_ORDER
+        if in_file_order:
+            now["passage.places"] = FILE_ORDER
+        check_identity(log, now)
         effects = {
             "scores no foils, so its gains include familiarity": foils is None and not stored["probe.foils"],
             "trains on passages without a start token": bare,
@@ -194,6 +202,7 @@ def _read_beginning(
             log.read("probes/foils") if stored["probe.foils"] else 0,
             stored.get("scoring_precision", AS_TRAINED),
             bare,
+            in_file_order,
             [f"As it began, {path} {effect}." for effect, applies in effects.items() if applies],
         )
 
@@ -259,6 +268,7 @@ def log_identity(splicer: Splicer, **scoring: Any) -> dict[str, Any]:
         "tokenizer": tokenizer_hash(splicer.tokenizer),
         "schedule": splicer.fingerprint,
         "passage.start_token": splicer.start,
+        "passage.places": splicer.places,
         "train.batch_size": splicer.batch_size,
         "train.seq_len": splicer.seq_len,
         "probe.facts": "all"

@@ -120,12 +120,13 @@ class ArmConfig(ConfigSection):
         # Floyd's sample without replacement, drawn from hashes, which no library version can change.
         size, chosen = self.within[1] - self.within[0] + 1, set[int]()
         for top in range(size - len(self.encounters), size):
-            pick = int.from_bytes(_hash(self.seed or 0, fact, top)) % (top + 1)
+            pick = int.from_bytes(hash_numbers(self.seed or 0, fact, top)) % (top + 1)
             chosen.add(top if pick in chosen else pick)
         return [self.within[0] + offset for offset in sorted(chosen)]
 
 
-def _hash(*numbers: int) -> bytes:
+def hash_numbers(*numbers: int) -> bytes:
+    """Return random bytes that depend on these numbers alone, and on no library's version."""
     return hashlib.sha256(" ".join(map(str, numbers)).encode()).digest()
 
 
@@ -150,7 +151,7 @@ def shuffle_facts(schedule: Sequence[ArmConfig], seed: int, block: int = 1) -> l
     Facts 0 to `block` - 1 move together, and so on. Each arm must be made of whole blocks.
     """
     blocks = sorted({fact // block for arm in schedule if arm.regime != "watch" for fact in arm.facts})
-    shuffled = sorted(blocks, key=lambda number: _hash(seed, number))
+    shuffled = sorted(blocks, key=lambda number: hash_numbers(seed, number))
     swap = {
         old * block + place: new * block + place
         for old, new in zip(blocks, shuffled, strict=True)

@@ -1,6 +1,7 @@
 """Placing the scheduled passages in batches."""
 
 import itertools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,16 +13,20 @@ from factcurve_core.errors import InputError
 from factcurve_core.hashes import json_hash
 from fictional_knowledge.schema import Fact
 from injection.config import RunConfig
-from injection.schedule import ArmConfig, as_schedule, expand_schedule
+from injection.folder import earlier_folder, stored_meta
+from injection.schedule import ArmConfig, as_schedule, expand_schedule, hash_numbers
 from probes.log.types import Injection
 from probes.scoring.spans import encode, start_ids
+
+FILE_ORDER = "file order"  # the `places` of a log that began before places were dealt
 
 
 class Splicer:
     """Plans which passage lands in which row, and splices batches accordingly.
 
     A passage, between any start token and the end-of-text token, goes in front of a row, whose tail is cut to
-    keep its length.
+    keep its length. Passages share rows only if a step has more passages than rows. One that stands behind
+    another is learned less, so the places are then dealt by a lottery, anew at each step.
 
     Args:
         schedule: the arms, as in a config's `schedule`, or the path of a YAML file that holds them.
@@ -29,6 +34,7 @@ class Splicer:
         steps: the length of the run, if known. Later injections are left out, and counted in `left_out`.
         start_token: begin each passage with a start token; by default, if the tokenizer begins texts with one.
         from_step: injections before it are only history, and are given no row.
+        seed: of the lottery for places in shared rows.
     """
 
     def __init__(
@@ -42,6 +48,7 @@ class Splicer:
         steps: int | None = None,
         start_token: bool | None = None,
         from_step: int = 0,
+        seed: int = 0,
     ) -> None:
         if tokenizer.eos_token_id is None:
             raise InputError("the tokenizer has no end-of-text token. Set its `eos_token`.")
@@ -52,6 +59,7 @@ class Splicer:
         self._due = [injection for injection in self._planned if steps is None or injection.step < steps]
         self.left_out, self._from_step = len(self._planned) - len(self._due), from_step
         self._landed: dict[int, set[Injection]] = {}
+        self.seed, self.file_order = seed, False
         self.use_start_token(start_token)
 
     def use_start_token(self, start_token: bool | None) -> None:
@@ -65,6 +73,19 @@ class Splicer:
         }
         if keys:
             self._check_length(*max(keys, key=lambda key: len(self._ids[key])))
+        self._place_all()
+
+    def use_file_order(self) -> None:
+        """Hold no lottery, so that a log that began without one goes on as it began."""
+        self.file_order = True
+        self._place_all()
+
+    @property
+    def places(self) -> str:
+        """How places in shared rows are decided. A log holds this, and cannot go on with another."""
+        return FILE_ORDER if self.file_order else f"dealt with seed {self.seed}"
+
+    def _place_all(self) -> None:
         self._by_step = {
             step: self._place(list(group)) if step >= self._from_step else list(group)
             for step, group in itertools.groupby(self._due, lambda i: i.step)
@@ -86,7 +107,7 @@ class Splicer:
 
     @property
     def injections(self) -> list[Injection]:
-        """The whole plan, by step and fact."""
+        """The whole plan, by step. Passages that share a row are listed as they stand in it, front first."""
         return [injection for injections in self._by_step.values() for injection in injections]
 
     def planned(self, step: int) -> list[Injection]:
@@ -140,19 +161,50 @@ class Splicer:
             )
 
     def _place(self, injections: Sequence[Injection]) -> list[Injection]:
-        lengths = [len(self._ids[injection.fact, injection.variant]) for injection in injections]
-        rows: Sequence[int] | None = range(len(injections))
-        if len(injections) > self.batch_size:
-            rows = self._share_rows(lengths, evenly=True) or self._share_rows(lengths, evenly=False)
+        """Give each of a step's passages its row. Within a row, they stand in the order of the returned list."""
+        passages = [replace(i, tokens=len(self._ids[i.fact, i.variant])) for i in injections]
+        if len(passages) <= self.batch_size:
+            return [replace(passage, row=row) for row, passage in enumerate(passages)]
+        rows = None
+        if not self.file_order:
+            passages = self._shuffled(passages)
+            rows = self._deal_rows(passages)
+        # Packing by length fits more, but tends to give a long passage a row of its own, so it comes second.
+        lengths = [passage.tokens for passage in passages]
+        rows = rows or self._pack_rows(lengths, evenly=True) or self._pack_rows(lengths, evenly=False)
         if rows is None:
             raise InputError(
                 f"step {injections[0].step}: a batch of {self.batch_size} rows of {self.seq_len} tokens cannot "
                 f"hold its {len(lengths)} passages of {sum(lengths):,} tokens. "
                 "Raise batch_size or seq_len, or spread the facts out with `stagger`, `start` or a wider `within`."
             )
-        return [replace(i, row=row, tokens=n) for i, row, n in zip(injections, rows, lengths, strict=True)]
+        return [replace(passage, row=row) for passage, row in zip(passages, rows, strict=True)]
 
-    def _share_rows(self, lengths: Sequence[int], evenly: bool) -> list[int] | None:
+    def _shuffled(self, passages: Sequence[Injection]) -> list[Injection]:
+        """Return a step's passages in a uniformly random order. Each copy of a passage has its own ticket."""
+        copies, by_ticket = Counter[int](), {}
+        for passage in passages:
+            by_ticket[hash_numbers(self.seed, passage.step, passage.fact, copies[passage.fact])] = passage
+            copies[passage.fact] += 1
+        return [by_ticket[ticket] for ticket in sorted(by_ticket)]
+
+    def _deal_rows(self, passages: Sequence[Injection]) -> list[int] | None:
+        """Put each passage in turn into the emptiest row, so the first ones get the fronts whatever their length."""
+        used, rows = [0] * self.batch_size, []
+        facts_in_row: list[set[int]] = [set() for _ in used]
+        for passage in passages:
+            fitting = [row for row, taken in enumerate(used) if taken + passage.tokens <= self.seq_len]
+            if not fitting:
+                return None
+            # Behind a copy of itself, a passage can be read off the context and teaches little.
+            without_copy = [row for row in fitting if passage.fact not in facts_in_row[row]]
+            row = min(without_copy or fitting, key=used.__getitem__)
+            rows.append(row)
+            used[row] += passage.tokens
+            facts_in_row[row].add(passage.fact)
+        return rows
+
+    def _pack_rows(self, lengths: Sequence[int], evenly: bool) -> list[int] | None:
         """Put the longest passage first: into the emptiest row if `evenly`, else the fullest that has room."""
         used, rows = [0] * self.batch_size, [0] * len(lengths)
         for number in sorted(range(len(lengths)), key=lambda n: -lengths[n]):
@@ -166,7 +218,11 @@ class Splicer:
 
 def run_splicer(config: RunConfig, facts: Sequence[Fact], tokenizer: Any) -> Splicer:
     sizes = config.train.model_dump(include={"batch_size", "seq_len", "steps", "start_token"})
-    return Splicer(facts, tokenizer, config.arms, from_step=config.branch_step, **sizes)
+    splicer = Splicer(facts, tokenizer, config.arms, from_step=config.branch_step, seed=config.seed, **sizes)
+    earlier = stored_meta(earlier_folder(config))
+    if earlier and earlier["identity"].get("passage.places", FILE_ORDER) == FILE_ORDER:
+        splicer.use_file_order()
+    return splicer
 
 
 def _check_paraphrases(facts: Sequence[Fact], injections: Sequence[Injection]) -> None:
