@@ -17,6 +17,7 @@ from injection.training.batch import Batch
 from injection.training.engine import OptimizerState, TorchEngine
 from injection.training.launch import make_engine
 from injection.training.loop import own_rows, warm_moments
+from probes.log.notices import Notice
 from probes.scoring.spans import start_ids
 
 
@@ -28,6 +29,7 @@ class Assembly:
     held_out: np.ndarray | None  # the rows of `eval`
     hashes: dict[str, str]  # of the starting weights, the corpus and the held-out rows
     moments: str  # where Adam's first moments come from: imported, warmed or zero
+    notices: list[Notice]  # the warnings for the log: the plan's, and those of a sampled corpus
     _imported: OptimizerState | None
 
     def batch(self, step: int) -> Batch:
@@ -53,7 +55,10 @@ def assemble(plan: Plan, device: torch.device, model: Any = None, weights: str |
     model = source.load() if model is None else model
     weights = weights or weights_hash(model)
     first = [*start_ids(tokenizer, config.train.start_token), tokenizer.eos_token_id][0]  # of a sampled row
-    corpus: Corpus = plan.corpus or SampledCorpus(config, model.to(device), weights, first)
+    corpus = plan.corpus or SampledCorpus(config, model.to(device), weights, first)
+    notices = plan.notices
+    if isinstance(corpus, SampledCorpus):
+        notices = notices + corpus.warnings
     hashes = {"weights": weights, "corpus": corpus.fingerprint}
     held_out = evaluation.file_rows(config, tokenizer, source.architecture().vocab_size)
     if config.eval:
@@ -65,6 +70,5 @@ def assemble(plan: Plan, device: torch.device, model: Any = None, weights: str |
         hashes["eval"] = json_hash(held_out.tolist())
     imported, no_decay = source.pretraining_state()
     moments = "imported" if imported else "warmed" if config.train.warm_moments else "zero"
-    return Assembly(
-        plan, make_engine(config, model, device, no_decay), corpus, held_out, hashes, moments, imported
-    )
+    engine = make_engine(config, model, device, no_decay)
+    return Assembly(plan, engine, corpus, held_out, hashes, moments, notices, imported)

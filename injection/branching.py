@@ -1,7 +1,7 @@
 """Going on from another run's checkpoint: its data position, its history, and what a branch may not change."""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +70,25 @@ def positioned(config: RunConfig, tokenizer: Any, vocabulary: int) -> RunConfig:
 
 def _with_corpus(config: RunConfig, **changes: Any) -> RunConfig:
     return config.model_copy(update={"corpus": config.corpus.model_copy(update=changes)})
+
+
+def corpus_stretches(config: RunConfig, corpus: FileCorpus | None) -> list[dict[str, Any]]:
+    """Return from which step each corpus is read, and how fast. A branch may change its corpus or its batch."""
+    step = config.corpus.first_step
+    earlier = stored_meta(earlier_folder(config)).get("corpus_stretches", [])
+    own = {"step": step, "content": None, "passes_per_step": 0.0}  # a sampled corpus never repeats
+    if corpus:
+        own = {"step": step, "content": corpus.content, "passes_per_step": corpus.passes_per_step}
+    return [*(stretch for stretch in earlier if stretch["step"] < step), own]
+
+
+def most_passes(stretches: Sequence[Mapping[str, Any]], steps: int) -> float:
+    """Return the most passes that a run of so many `steps` makes over any one of its corpora."""
+    passes = defaultdict[str | None, float](float)
+    ends = [*(stretch["step"] for stretch in stretches[1:]), steps]
+    for stretch, end in zip(stretches, ends, strict=True):
+        passes[stretch["content"]] += (end - stretch["step"]) * stretch["passes_per_step"]
+    return max(passes.values())
 
 
 def check_branch(config: RunConfig, splicer: Splicer) -> None:

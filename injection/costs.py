@@ -16,6 +16,7 @@ from injection.config import RunConfig
 from injection.folder import LOG, stored_meta
 from injection.memory import Memory, count_parameters, device_memory, empty_model
 from injection.training.checkpoints import CHECKPOINTS, checkpoint_steps
+from probes.log.notices import Notice
 from probes.log.store import journal_path
 
 _CHECKPOINT_BYTES = 12  # a parameter: its weight and Adam's two moments, in float32
@@ -69,11 +70,6 @@ class Costs:
                 f"{'GPU' if self.device == 'cuda' else 'CPU'} has {decimal(self.device_memory)}. Lower "
                 "train.micro_batch_size, set train.activation_checkpointing, or use more GPUs with ZeRO stage 3."
             )
-        if self.passes and self.passes > 1:
-            warnings.append(
-                f"The run makes {describe_passes(self.passes)} passes over its corpus. A model learns repeated "
-                "text by heart, and then forgets facts at another rate than on new text. Add text."
-            )
         return warnings
 
 
@@ -83,6 +79,16 @@ def describe_sizes(sizes: dict[str, int]) -> str:
 
 def describe_passes(passes: float) -> str:
     return f"{passes:,.0f}" if passes >= 100 else f"{passes:.3g}"
+
+
+def repeated_corpus_warning(passes: float | None) -> Notice | None:
+    if passes is None or round(passes, 9) <= 1:
+        return None
+    return Notice(
+        "repeated-corpus",
+        f"The run makes {describe_passes(passes)} passes over its corpus. A model learns repeated "
+        "text by heart, and then forgets facts at another rate than on new text. Add text.",
+    )
 
 
 def estimate_costs(

@@ -1,6 +1,5 @@
 """The held-out loss of a run, as one of its measurements."""
 
-import logging
 from functools import cache
 from typing import Any
 
@@ -12,12 +11,12 @@ from injection.config import CorpusConfig, RunConfig
 from injection.corpus.files import open_files
 from injection.corpus.sampled import SampledCorpus
 from injection.corpus.token_files import TokenRows
+from probes.log.notices import Notice
 from probes.log.types import EVAL_LOSS
 from probes.measurement import Measurement
 from probes.scoring.heldout import held_out
 from probes.scoring.spans import start_ids
 
-logger = logging.getLogger("factcurve")
 MAX_TOKENS = 2**22
 SAMPLED_ROWS = 32
 
@@ -56,10 +55,15 @@ def sampled_rows(config: RunConfig, model: nn.Module, weights_hash: str, first_t
     return SampledCorpus(own, model, weights_hash, first_token).batch(0, range(rows))
 
 
+def eval_warning(config: RunConfig) -> Notice | None:
+    if not config.eval or not config.eval.path:
+        return None
+    if any(getattr(config.eval, key) != getattr(config.corpus, key) for key in ("path", "split", "name")):
+        return None
+    return Notice("eval-not-held-out", "eval.path is the training corpus, so its loss is not held out.")
+
+
 def eval_measurement(config: RunConfig, rows: np.ndarray) -> Measurement:
     assert config.eval
-    part = ("path", "split", "name")
-    if config.eval.path and all(getattr(config.eval, key) == getattr(config.corpus, key) for key in part):
-        logger.warning("eval.path is the training corpus, so its loss is not held out.")
     scorer = cache(lambda model: held_out(model, rows, distributed=True))
     return Measurement(EVAL_LOSS, lambda model: scorer(model).loss(), config.eval.every, reads_weights=False)

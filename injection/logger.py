@@ -22,8 +22,10 @@ from injection.pretrained import tokenizer_hash
 from injection.splicer import FILE_ORDER, Splicer
 from injection.trackers import Trackers
 from injection.trainers.precision import AS_TRAINED, Precision, choose_precision
+from probes.design_checks import choice_warnings, file_order_warning
+from probes.log.notices import Notice, notices_meta
 from probes.log.store import StoredLog
-from probes.log.types import Arm
+from probes.log.types import Arm, Injection
 from probes.log.writer import LogWriter
 from probes.measurement import Measurement
 from probes.recorder import TRAIN_COLUMNS, Recorder
@@ -31,12 +33,17 @@ from probes.records import log_header
 from probes.scoring.head import device_of, text_config
 from probes.scoring.scorer import ProbeScorer
 from probes.scoring.spans import check_fit, describe, find_spans, start_ids
-from probes.scoring.texts import text_warnings
+from probes.scoring.texts import start_token_warning, text_warnings
 
 logger = logging.getLogger("factcurve")
 _PRECISION_SAMPLE = 32  # probes on which the error of a lower precision is measured
 # What a log from before these could be chosen has.
-_ONCE_IMPLIED = {"probe.foils": 0, "probe.joint": "space", "passage.start_token": [], "passage.places": FILE_ORDER}
+_ONCE_IMPLIED = {
+    "probe.foils": 0,
+    "probe.joint": "space",
+    "passage.start_token": [],
+    "passage.places": FILE_ORDER,
+}
 
 
 class ProbeLogger(Recorder):
@@ -95,19 +102,21 @@ class ProbeLogger(Recorder):
             **scoring,
         )
         described = _describe(scorer, splicer, described, scoring | {"foils": scorer.foils.shape[1]})
+        # A run has checked its own plan, and has printed and listed what it found.
+        self._checked = "warning_codes" in described
+        self._setup_warnings = list(described.get("warnings", ()))
+        if not self._checked:
+            self._setup_warnings += _scoring_warnings(scorer, splicer)
+            described["warnings"] = self._setup_warnings + _injection_warnings(
+                scorer, splicer, splicer.injections
+            )
+            if collectives.rank() == 0:
+                for warning in (*begun.warnings, *described["warnings"]):
+                    logger.warning(warning)
         super().__init__(
             path, scorer, log_header(scorer, splicer.facts, splicer.arms, described), measurements
         )
         self._trackers = Trackers(track if collectives.rank() == 0 else (), self.path.parent)
-        if "config" not in described and collectives.rank() == 0:  # a run's plan has given these already
-            about_texts = text_warnings(scorer.texts, splicer.facts, splicer.arms, 'joint="auto"')
-            for warning in (*begun.warnings, *described.get("warnings", ()), *about_texts):
-                logger.warning(warning)
-            if scorer.start_ids != splicer.start and not begun.without_start_token:
-                logger.warning(
-                    "Either the probes or the passages lack the start token that the others have. "
-                    "Give the Splicer and the logger the same `start_token`."
-                )
         facts, kinds = (np.array([getattr(p, key) for p in scorer.probes]) for key in ("fact", "kind"))
         self._in_arm = {arm.name: np.isin(facts, arm.facts) for arm in splicer.arms}
         self._of_kind = {kind: kinds == kind for kind in dict.fromkeys(kinds.tolist())}
@@ -141,6 +150,13 @@ class ProbeLogger(Recorder):
         check_arm_names(log, self._splicer.arms)
         super().check_stored(log, step)
 
+    def final_meta(self) -> dict[str, Any]:
+        """Somebody else's loop may end before the schedule does, so check the injections that were really made."""
+        if self._checked or self.step is None:
+            return {}
+        made = [injection for injection in self._splicer.injections if injection.step < self.step]
+        return notices_meta(self._setup_warnings + _injection_warnings(self.scorer, self._splicer, made))
+
     def on_start(self, step: int) -> None:
         self._trackers.start(self.header.meta["first_step"] + step)
 
@@ -167,6 +183,26 @@ class ProbeLogger(Recorder):
                     f"{f'{count} ranks spliced it' if count else 'reached no batch'}. Pass every batch through "
                     "Splicer.splice, with its step and the place of its first row in the global batch."
                 )
+
+
+def _scoring_warnings(scorer: ProbeScorer, splicer: Splicer) -> list[Notice]:
+    warnings = text_warnings(scorer.texts, splicer.facts, splicer.arms, 'joint="auto"')
+    fix = "For a new log, give the Splicer and the logger the same `start_token`."
+    mismatch = start_token_warning(scorer.start_ids, splicer.start, fix)
+    if mismatch:
+        warnings.append(mismatch)
+    return warnings
+
+
+def _injection_warnings(
+    scorer: ProbeScorer, splicer: Splicer, injections: Sequence[Injection]
+) -> list[Notice]:
+    warnings = choice_warnings(splicer.facts, scorer.probes, splicer.arms, injections)
+    if splicer.file_order:
+        unfair = file_order_warning(splicer.arms, injections)
+        if unfair:
+            warnings.append(unfair)
+    return warnings
 
 
 class _Beginning(NamedTuple):

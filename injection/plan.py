@@ -1,6 +1,6 @@
 """Everything about a run that can be worked out and checked without its weights."""
 
-from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,21 +9,24 @@ import torch
 
 from factcurve_core.errors import InputError
 from fictional_knowledge import check_facts, load_facts
-from fictional_knowledge.schema import list_probes
-from injection.branching import check_branch, history, positioned
-from injection.choice_checks import balance_warning, unseen_choices_warning
+from fictional_knowledge.schema import Probe, list_probes
+from injection.branching import check_branch, corpus_stretches, history, most_passes, positioned
 from injection.config import RunConfig
 from injection.corpus.files import FileCorpus
-from injection.costs import Costs, estimate_costs
-from injection.evaluation import file_rows
+from injection.costs import Costs, estimate_costs, repeated_corpus_warning
+from injection.evaluation import eval_warning, file_rows
+from injection.folder import LOG, earlier_folder
 from injection.models import resolve_model
 from injection.schedule import format_numbers
 from injection.splicer import Splicer, run_splicer
 from injection.training.auxiliary import convention_warnings
+from probes.design_checks import choice_warnings, file_order_warning
 from probes.foils import choose_foils
-from probes.log.types import Injection
+from probes.log.notices import Notice
+from probes.log.store import StoredLog
+from probes.log.types import Arm, Injection
 from probes.scoring.spans import TokenSpan, check_fit, check_row_length, start_ids
-from probes.scoring.texts import ProbeTexts, text_warnings, tokenise_probes
+from probes.scoring.texts import ProbeTexts, start_token_warning, text_warnings, tokenise_probes
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,15 @@ class Plan:
     corpus: FileCorpus | None  # None where the corpus is sampled from the weights
     scored_facts: list[int]
     probes: int
-    warnings: list[str]
+    warnings: list[str]  # those that bear on the results are Notices
     injections: list[Injection]  # as the log will list them: in a branch, the parent's come first
     costs: Costs
+    corpus_stretches: list[dict[str, Any]]
+
+    @property
+    def notices(self) -> list[Notice]:
+        """The warnings that the log keeps."""
+        return [warning for warning in self.warnings if isinstance(warning, Notice)]
 
     def scored_steps(self) -> np.ndarray:
         """Return the steps of the log's rows."""
@@ -71,7 +80,7 @@ def make_plan(config: RunConfig, ranks: int | None = None) -> Plan:
     wanted |= {fact for arm in splicer.arms if arm.regime == "watch" for fact in arm.facts}
     scored = set(range(len(facts))) if config.probe.facts == "all" else wanted
     probes = [probe for probe in list_probes(facts) if probe.fact in scored]
-    foils = choose_foils(probes, splicer.arms, config.probe.foils, config.seed)
+    foils = _foils(config, probes, splicer.arms)
     prefix = start_ids(tokenizer, config.probe.start_token)
     texts = tokenise_probes(tokenizer, facts, probes, prefix, config.probe.joint, foils, architecture)
     shown = {(injection.fact, injection.variant): injection for injection in splicer.injections}.values()
@@ -86,19 +95,37 @@ def make_plan(config: RunConfig, ranks: int | None = None) -> Plan:
     injections = [*history(config), *(i for i in splicer.injections if i.step >= config.branch_step)]
     rows = sum(map(len, _scored_steps(config, injections)))
     log_size = rows * _row_bytes(config, texts, len(scored)) + 40 * (config.train.steps + len(injections))
-    costs = estimate_costs(config, architecture, log_size, corpus.passes if corpus else None, ranks)
-    warnings = [
+    stretches = corpus_stretches(config, corpus)
+    passes = most_passes(stretches, config.train.steps)
+    costs = estimate_costs(config, architecture, log_size, passes if corpus else None, ranks)
+    found = [
         *text_warnings(texts, facts, splicer.arms),
         *_design_warnings(config, splicer, scored),
-        unseen_choices_warning(facts, probes, injections),
-        balance_warning(probes, splicer.arms),
+        *choice_warnings(facts, probes, splicer.arms, injections),
+        file_order_warning(splicer.arms, injections) if splicer.file_order else None,
+        start_token_warning(
+            prefix, splicer.start, "Give a new run one train.start_token and probe.start_token."
+        ),
+        _precision_warning(config),
         _end_token_warning(corpus, tokenizer),
+        eval_warning(config),
         *convention_warnings(architecture),
         *costs.warnings,
+        repeated_corpus_warning(passes),
     ]
-    return Plan(
-        config, splicer, corpus, sorted(scored), len(probes), list(filter(None, warnings)), injections, costs
-    )
+    warnings = [warning for warning in found if warning]
+    return Plan(config, splicer, corpus, sorted(scored), len(probes), warnings, injections, costs, stretches)
+
+
+def _foils(config: RunConfig, probes: Sequence[Probe], arms: Sequence[Arm]) -> np.ndarray:
+    """Return the foils that the run will score. A log that exists, or a branch's parent, has drawn them already."""
+    path = earlier_folder(config) / LOG
+    if path.is_file():
+        with StoredLog(path) as log:
+            stored = log.read("probes/foils")
+        if stored.shape == (len(probes), config.probe.foils):  # any other is refused when the run begins
+            return stored
+    return choose_foils(probes, arms, config.probe.foils, config.seed)
 
 
 def _scored_steps(config: RunConfig, injections: list[Injection]) -> tuple[range, list[int]]:
@@ -116,28 +143,50 @@ def _row_bytes(config: RunConfig, texts: ProbeTexts, facts: int) -> int:
     )
 
 
-def _end_token_warning(corpus: FileCorpus | None, tokenizer: Any) -> str | None:
+def _end_token_warning(corpus: FileCorpus | None, tokenizer: Any) -> Notice | None:
     if corpus is None or corpus.occurs(tokenizer.eos_token_id):
         return None
-    return (
+    return Notice(
+        "unseen-end-token",
         f"Each passage ends in {tokenizer.eos_token} (id {tokenizer.eos_token_id}), which never occurs in a sample "
-        "of the corpus. If the corpus ends its documents with another token, name that in model.eos_token."
+        "of the corpus. If the corpus ends its documents with another token, name that in model.eos_token.",
     )
 
 
-def _design_warnings(config: RunConfig, splicer: Splicer, scored: set[int]) -> list[Any]:
-    flaws = Counter(problem.fact for problem in check_facts(splicer.facts) if problem.fact in scored)
-    controls = [
-        fact for arm in splicer.arms if arm.regime == "control" for fact in arm.facts if fact in scored
-    ]
+def _precision_warning(config: RunConfig) -> Notice | None:
+    if config.probe.precision == "float32":
+        return None
+    return Notice(
+        "scoring-precision", "The probes are scored in bf16. Small gains can be lost in the rounding."
+    )
+
+
+def _design_warnings(config: RunConfig, splicer: Splicer, scored: set[int]) -> list[str]:
+    warnings: list[str] = []
+    flaws = sum(problem.fact in scored for problem in check_facts(splicer.facts))
+    if flaws:
+        text = f"The scored facts have {flaws} flaws; `factcurve facts check` lists them."
+        warnings.append(Notice("flawed-facts", text))
     unprobed = sorted(scored - {probe.fact for probe in list_probes(splicer.facts)})
-    return [
-        flaws and f"The scored facts have {flaws.total()} flaws; `factcurve facts check` lists them.",
-        unprobed
-        and f"These facts have no probes, so nothing is measured for them: {format_numbers(unprobed)}.",
-        not controls
-        and "No fact is a control, so drift and noise cannot be told from learning. Add a control arm.",
-        splicer.left_out
-        and f"{splicer.left_out} scheduled injections come after the run's {config.train.steps} steps, and will "
-        "not happen unless train.steps is raised.",
-    ]
+    if unprobed:
+        text = f"These facts have no probes, so nothing is measured for them: {format_numbers(unprobed)}."
+        warnings.append(Notice("unprobed-facts", text))
+    controls = {fact for arm in splicer.arms if arm.regime == "control" for fact in arm.facts} & scored
+    if not controls:
+        # Not for the log: the analysis counts the controls itself.
+        warnings.append(
+            "No fact is a control, so drift and noise cannot be told from learning. Add a control arm."
+        )
+    elif config.assign == "random" and not any(arm.regime == "control" for arm in config.schedule):
+        text = (
+            "`assign: random` deals only the facts that the schedule names, so the controls are the same at every "
+            "seed, and may differ from the other facts. List them as a control arm, and they are dealt too."
+        )
+        warnings.append(Notice("controls-not-dealt", text))
+    if splicer.left_out:
+        text = (
+            f"{splicer.left_out} scheduled injections come after the run's {config.train.steps} steps, and will "
+            "not happen unless train.steps is raised."
+        )
+        warnings.append(Notice("injections-left-out", text))
+    return warnings

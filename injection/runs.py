@@ -28,6 +28,7 @@ from injection.training.checkpoints import CHECKPOINTS, checkpoint_steps, latest
 from injection.training.hooks import Checkpointing, Logging
 from injection.training.launch import check_engine, joined_job
 from injection.training.loop import Update, train
+from probes.log.notices import notices_meta
 from probes.log.store import StoredLog
 from probes.log.types import EVAL_LOSS
 from probes.log.writer import LogWriter
@@ -230,8 +231,10 @@ def _describe(parts: Assembly, identity: dict[str, Any]) -> dict[str, Any]:
         "moments": parts.moments,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "config": resolved,
-        "hashes": parts.hashes,
+        "hashes": parts.hashes | {"corpus_content": parts.corpus.content},
         "identity": identity,
+        "corpus_stretches": parts.plan.corpus_stretches,
+        **notices_meta(parts.notices),
     }
 
 

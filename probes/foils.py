@@ -8,6 +8,7 @@ from scipy.optimize import linear_sum_assignment
 
 from factcurve_core.errors import InputError
 from fictional_knowledge.schema import Probe
+from probes.log.notices import Notice
 from probes.log.types import Arm
 
 MAX_FOILS = 100
@@ -85,17 +86,21 @@ def _groups(probes: Sequence[Probe], arms: Sequence[Arm]) -> dict[tuple[str | No
     return {key: np.array(numbers) for key, numbers in groups.items()}
 
 
-def foil_warning(probes: Sequence[Probe], arms: Sequence[Arm], foils: np.ndarray) -> str | None:
+def foil_warning(probes: Sequence[Probe], arms: Sequence[Arm], foils: np.ndarray) -> Notice | None:
     """Name the groups in which some probes have no foil, although foils were asked for."""
-    lacking = Counter[str]()
+    lacking, groups = Counter[str](), []
     for (arm, kind), group in _groups(probes, arms).items() if foils.size else ():
         if (arm or not arms) and (count := int((foils[group, 0] < 0).sum())):
             lacking[f"{f'{arm}, ' if arm else ''}{kind} ({count} of {len(group)})"] = count
+            if arm:
+                groups.append((arm, kind))
     if not lacking:
         return None
     named = "; ".join(name for name, _ in lacking.most_common(6))
     more = f"; and {len(lacking) - 6} more groups" if len(lacking) > 6 else ""
-    return (
+    return Notice(
+        "missing-foils",
         f"{lacking.total()} probes have no usable foil, and so no specific gain: {named}{more}. "
-        "A foil needs another fact of the same arm and kind, with another input and another target."
+        "A foil needs another fact of the same arm and kind, with another input and another target.",
+        groups,
     )

@@ -11,6 +11,7 @@ from factcurve_core.errors import InputError, did_you_mean
 from factcurve_core.text import open_bytes
 from fictional_knowledge.schema import Fact, list_probes
 from probes.log.hdf5 import read_hdf5
+from probes.log.notices import Notice
 from probes.log.types import ProbeLog, Reduce, Span
 from probes.released.losses import ALL_SPANS, ASSUMED_BATCH, Losses, Schedule
 from probes.released.pickles import load_plain, read_pickles, step_files
@@ -98,7 +99,10 @@ def read_log(
         log = read_hdf5(path, span, reduce, tokens)
         if not tokens_per_step:
             return log
-        warnings = tuple(warning for warning in log.warnings if warning != ASSUMED_BATCH)  # a converted log's
+        # A converted log assumed a batch, which has now been given.
+        warnings = tuple(
+            w for w in log.warnings if not (isinstance(w, Notice) and w.code == ASSUMED_BATCH.code)
+        )
         return replace(log, meta=log.meta | {"tokens_per_step": tokens_per_step}, warnings=warnings)
     if reduce == "sum" and span != "first":
         raise InputError(f"{path} holds means without token counts, so it has no sums. Use the mean.")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -102,7 +102,7 @@ class Recorder:
         if status == "finished":
             record = self._score(self.step) if self._scored_step != self.step else {}
             self._append(record | self._measurer.take(self.step, last=True))
-        collectives.on_first_rank(lambda: self._opened().finish(status))
+        collectives.on_first_rank(lambda: self._opened().finish(status, self.final_meta()))
         self.close()
 
     def close(self) -> None:
@@ -119,6 +119,10 @@ class Recorder:
     def needs_scores(self, step: int) -> bool:
         """Whether the model must be scored before the batch of `step` is trained on."""
         return False
+
+    def final_meta(self) -> dict[str, Any]:
+        """Return the entries of the log's `meta` that change when it ends. Only rank 0 calls it."""
+        return {}
 
     def on_start(self, step: int) -> None:
         """Called once the log is open."""

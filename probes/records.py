@@ -7,6 +7,7 @@ import numpy as np
 
 from fictional_knowledge.schema import Fact
 from probes.foils import foil_warning
+from probes.log.notices import notices_meta
 from probes.log.types import Arm
 from probes.log.writer import LogHeader, Record
 from probes.scoring.scorer import ProbeScorer, Scores
@@ -33,8 +34,8 @@ def log_header(
         tables["probes/choices"] = np.array([c for probe in scorer.probes for c in probe.choices], object)
         tables["probes/choice_offsets"] = scorer.choices.offsets
         tables["probes/choice_tokens"] = np.array([len(s.target) for s in scorer.texts.choices], np.int64)
-    if warning := foil_warning(scorer.probes, arms, scorer.foils):
-        meta = meta | {"warnings": [*meta.get("warnings", ()), warning]}
+    warnings = [*meta.get("warnings", ()), foil_warning(scorer.probes, arms, scorer.foils)]
+    meta = meta | notices_meta(filter(None, warnings))
     return LogHeader(scorer.probes, arms, meta, [fact.passage for fact in facts], tables)
 
 

@@ -20,7 +20,8 @@ logger = logging.getLogger("factcurve")
 
 
 class Corpus(Protocol):
-    fingerprint: str
+    fingerprint: str  # of the rows in their order
+    content: str  # of the tokens alone, whatever the seed and the order
 
     def batch(self, step: int, rows: range) -> np.ndarray:
         """Return these rows of the global batch, as int64 (rows, seq_len). Warming steps are negative."""
@@ -77,7 +78,8 @@ class FileCorpus:
         if self._order.steps_without_repeat < steps:
             self._check_repeating(config, steps)
         self._order.prepare(steps)
-        self.passes = steps * train.batch_size / self._order.epoch_rows
+        self.passes_per_step = train.batch_size / self._order.epoch_rows
+        self.content = self._rows.fingerprint
         self.fingerprint = json_hash([self._rows.fingerprint, self._order.identity])
 
     def batch(self, step: int, rows: range) -> np.ndarray:

@@ -21,6 +21,7 @@ from factcurve_core.cache import cached, holds_array
 from factcurve_core.hashes import json_hash
 from factcurve_core.progress import track
 from injection.config import RunConfig
+from probes.log.notices import Notice
 from probes.scoring import kernels
 from probes.scoring.forward import inference
 from probes.scoring.head import Head, device_of, find_head, replaced_forward
@@ -59,10 +60,12 @@ class SampledCorpus:
         self._files = {block: block_file(block) for block in blocks}
         first = self._files[start // size]
         counts = np.unique(np.load(first), return_counts=True)[1]
+        self.warnings = []
         if (share := counts.max() / counts.sum()) > 0.5:
-            logger.warning(
-                f"One token makes up {share:.0%} of the sampled corpus. Use real text for this model."
-            )
+            text = f"One token makes up {share:.0%} of the sampled corpus. Use real text for this model."
+            self.warnings.append(Notice("degenerate-corpus", text))
+            logger.warning(text)
+        self.content = weights_hash  # every seed draws from the same distribution
         self.fingerprint = hashlib.sha256(f"{key}{start or ''}".encode() + first.read_bytes()).hexdigest()
 
     def batch(self, step: int, rows: range) -> np.ndarray:

@@ -31,6 +31,7 @@ from injection.runs import make_logger
 from injection.training.checkpoints import read_checkpoint, save_checkpoint
 from injection.training.launch import check_engine, joined_job
 from injection.training.loop import Hook, Update, train
+from probes.log.notices import notices_meta
 from probes.scoring.scorer import ProbeScorer
 
 logger = logging.getLogger("factcurve")
@@ -126,7 +127,7 @@ class _Trial(Hook):
         self._times: dict[str, list[float]] = defaultdict(list)
         self._scores: list[np.ndarray] = []
         self._first_step = ExitStack()
-        self._logger: ProbeLogger = make_logger(parts, scratch / LOG, {"config": {}}, ())
+        self._logger: ProbeLogger = make_logger(parts, scratch / LOG, notices_meta(parts.notices), ())
 
     def run(self) -> dict[str, float]:
         """Add the checks to the list, and return the seconds that each part of the work takes."""

@@ -11,9 +11,13 @@ import numpy as np
 from factcurve_core.errors import InputError
 from factcurve_core.settings import read_settings, validate
 from fictional_knowledge import Fact, load_facts
+from fictional_knowledge.schema import Probe
 from injection.config import FactsConfig
 from injection.folder import CONFIG, LOG
 from injection.schedule import format_numbers
+from probes.design_checks import balance_warning, unseen_choices_warning
+from probes.log.hdf5 import read_notices
+from probes.log.notices import Notice
 from probes.log.store import StoredLog, clock_of
 from probes.log.types import Arm
 from probes.log.writer import Record, injection_record
@@ -21,6 +25,11 @@ from probes.log.writer import Record, injection_record
 _INHERITED = (
     *("model", "revision", "seed", "first_step", "moments", "config", "branch"),
     *("batch_size", "seq_len", "tokens_per_step", "tokens_per_step_changes"),
+)
+# The run's warnings that hold for any probes. The others are about its own probes and scoring.
+_ABOUT_TRAINING = (
+    *("repeated-corpus", "degenerate-corpus", "unseen-end-token", "eval-not-held-out"),
+    *("places-in-file-order", "controls-not-dealt", "unlike-pretraining"),
 )
 
 
@@ -31,7 +40,16 @@ class History:
     clocks: dict[str, str] = field(default_factory=dict)
     meta: dict[str, Any] = field(default_factory=dict)
     identity: dict[str, Any] = field(default_factory=dict)  # the run's own
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Notice] = field(default_factory=list)
+    hashes: dict[str, str] = field(default_factory=dict)  # those of the run that hold for the trace too
+    first_shown: dict[str, int] = field(default_factory=dict)  # the first step of each wording that is known
+
+    def choice_warnings(self, probes: Sequence[Probe], step: int) -> list[Notice]:
+        """Check the traced probes' choices against what the run had trained on by `step`."""
+        injected = set(self.until(step).get("injections/fact", np.empty(0)).tolist())
+        texts = [text for text, first in self.first_shown.items() if first < step]
+        found = unseen_choices_warning(probes, self.arms, injected, texts), balance_warning(probes, self.arms)
+        return [warning for warning in found if warning]
 
     def until(self, step: int) -> Record:
         """Return the rows that a log ending at `step` would hold."""
@@ -65,7 +83,8 @@ def run_history(run: Path, facts: Sequence[Fact]) -> History:
     """A traced fact is the run's if it has the same passage, whatever its probes and its place in the file."""
     with StoredLog(run / LOG) as log:
         meta, clocks, stored_arms, passages = log.meta, log.clocks, log.arms, log.texts("facts/passage")
-        injections = log.injections()
+        injections, behind = log.injections(), log.count_behind()
+        warnings = [notice for notice in read_notices(log) if notice.code in _ABOUT_TRAINING]
         kept = [name for name in log.growing_names() if name.startswith(("train/", "measurements/"))]
         datasets = {name: log.read(name) for name in kept}
     # Of the run's facts with one passage, an injected one counts: no other is a control.
@@ -86,12 +105,26 @@ def run_history(run: Path, facts: Sequence[Fact]) -> History:
     if others := sorted(set(range(len(facts))).difference(*(arm.facts for arm in arms))):
         name = f"watch-{len(arms)}" if any(arm.name == "watch" for arm in arms) else "watch"
         arms.append(Arm(name, "watch", tuple(others)))
-    warnings = [
-        f"{len(strangers)} of the {len(facts)} traced facts have no passage of {run}'s: "
-        f"{format_numbers(strangers):.200}. They form the arm '{arms[-1].name}', which has no injections and is "
-        "no control. A fact keeps its arm only if its passage is the run's, word for word."
-    ] * bool(strangers)
+    if strangers:
+        text = (
+            f"{len(strangers)} of the {len(facts)} traced facts have no passage of {run}'s: "
+            f"{format_numbers(strangers):.200}. They form the arm '{arms[-1].name}', which has no injections and is "
+            "no control. A fact keeps its arm only if its passage is the run's, word for word."
+        )
+        warnings.append(Notice("facts-not-in-run", text))
+    # They stay in the run's order, which says who stood in front in a shared row.
     renumbered = [replace(i, fact=number) for i in injections for number in traced[i.fact]]
-    datasets |= injection_record(sorted(renumbered, key=lambda injection: (injection.step, injection.fact)))
-    inherited = {key: meta[key] for key in _INHERITED if key in meta}
-    return History(arms, datasets, clocks, inherited, meta.get("identity", {}), warnings)
+    datasets |= injection_record(renumbered)
+
+    # The log holds every passage, but paraphrases are known only for the traced facts.
+    first_shown: dict[str, int] = {}
+    for injection in injections:
+        first_shown.setdefault(passages[injection.fact], injection.step)
+    for injection in renumbered:
+        fact = facts[injection.fact]
+        if injection.variant <= len(fact.paraphrases):
+            first_shown.setdefault(fact.variant(injection.variant), injection.step)
+
+    inherited = {key: meta[key] for key in _INHERITED if key in meta} | behind
+    hashes = {key: value for key, value in meta.get("hashes", {}).items() if key == "corpus_content"}
+    return History(arms, datasets, clocks, inherited, meta.get("identity", {}), warnings, hashes, first_shown)

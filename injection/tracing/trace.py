@@ -26,12 +26,13 @@ from injection.pretrained import choose_device, tokenizer_hash, weights_hash
 from injection.tracing.history import History, no_history, run_history
 from injection.tracing.series import Checkpoint, CheckpointSeries
 from probes.foils import choose_foils
+from probes.log.notices import Notice
 from probes.log.store import StoredLog, clock_of
 from probes.log.writer import LogHeader, LogWriter, Record
 from probes.records import SCORE_CLOCKS, log_header, score_record
 from probes.scoring.scorer import ProbeScorer
 from probes.scoring.spans import start_ids
-from probes.scoring.texts import text_warnings, tokenise_probes
+from probes.scoring.texts import ProbeTexts, text_warnings, tokenise_probes
 
 logger = logging.getLogger("factcurve")
 
@@ -93,11 +94,15 @@ class _Tracer:
             self._foils,
             architectures[0],
         )
-        for warning in [
+        for warning in self._warnings(texts, max(checkpoint.step for checkpoint in self.series.checkpoints)):
+            logger.warning(warning)
+
+    def _warnings(self, texts: ProbeTexts, last_step: int) -> list[Notice]:
+        return [
             *text_warnings(texts, self.facts, self.history.arms, "--joint auto"),
             *self.history.warnings,
-        ]:
-            logger.warning(warning)
+            *self.history.choice_warnings(self.probes, last_step),
+        ]
 
     def score(self, checkpoint: Checkpoint, device: torch.device, scored: _Scored) -> LogHeader:
         """Add a checkpoint to `scored`, and return the header of the log that then holds it."""
@@ -124,9 +129,12 @@ class _Tracer:
             "start_token_ids": self.prefix,
             "scoring_route": scorer.route,
             "versions": package_versions(),
-            "hashes": self.hashes,
+            "hashes": self.hashes | history.hashes,
             "trace": origin | {"checkpoints": scored.entries},
-            "warnings": [*history.warnings, *_series_warnings(scored.entries, series.numbered)],
+            "warnings": [
+                *self._warnings(scorer.texts, scored.entries[-1]["step"]),
+                *_series_warnings(scored.entries, series.numbered),
+            ],
         }
         return log_header(scorer, self.facts, history.arms, meta)
 
@@ -214,21 +222,25 @@ def _read(path: Path, series: CheckpointSeries, identity: dict[str, Any]) -> _Sc
     return scored
 
 
-def _series_warnings(entries: Sequence[dict[str, Any]], numbered: bool) -> list[str]:
+def _series_warnings(entries: Sequence[dict[str, Any]], numbered: bool) -> list[Notice]:
     by_weights = defaultdict(list)
     for entry in entries:
         by_weights[entry["weights"]].append(entry["name"])
     warnings = [
-        f"{' and '.join(names)} hold the same weights, so no change between them can show. Check that they are "
-        "the checkpoints that their names say."
+        Notice(
+            "same-weights",
+            f"{' and '.join(names)} hold the same weights, so no change between them can show. Check that they are "
+            "the checkpoints that their names say.",
+        )
         for names in by_weights.values()
         if len(names) > 1
     ]
     if numbered:
-        warnings.append(
+        text = (
             "The checkpoints' names do not give one count of steps, so the log's steps are only their places in the "
             "list, from 0. For real steps, trace them into a new folder with --steps."
         )
+        warnings.append(Notice("unknown-steps", text))
     return warnings
 
 

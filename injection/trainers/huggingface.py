@@ -95,9 +95,16 @@ class _Injection(transformers.TrainerCallback):
         return self._losses[-1]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        self._check_short_steps(given["train_dataloader"], state)
+        steps_per_epoch = self._check_short_steps(given["train_dataloader"], state)
+        passes = state.max_steps / steps_per_epoch if steps_per_epoch else None
         self._logger = start_logger(
-            self._path, self._trainer.model, self._splicer, state.global_step, self._first_step, self._options
+            self._path,
+            self._trainer.model,
+            self._splicer,
+            state.global_step,
+            self._first_step,
+            self._options,
+            passes,
         )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -115,12 +122,15 @@ class _Injection(transformers.TrainerCallback):
         assert self._logger
         self._logger.finish("finished" if state.global_step >= state.max_steps else "interrupted")
 
-    def _check_short_steps(self, loader: Any, state: Any) -> None:
-        """An epoch's last update may have fewer rows. Refuse now a passage that would miss its row then."""
+    def _check_short_steps(self, loader: Any, state: Any) -> int | None:
+        """Return the number of updates in an epoch, if the dataset has a length.
+
+        An epoch's last update may have fewer rows. Refuse now a passage that would miss its row then.
+        """
         args, splicer = self._trainer.args, self._splicer
         dataset = getattr(loader, "dataset", None)
         if not isinstance(dataset, Sized) or not len(loader):
-            return
+            return None
         rows = len(loader) * args.train_batch_size  # on this rank, in an epoch
         if collectives.world_size() == 1:
             rows = min(rows, len(dataset))
@@ -133,3 +143,4 @@ class _Injection(transformers.TrainerCallback):
                     f"step {injection.step} ends an epoch, and its short batch has no row {injection.row} for "
                     f"fact {injection.fact}. Cut the dataset to a multiple of {splicer.batch_size} rows."
                 )
+        return per_epoch

@@ -48,8 +48,10 @@ class InjectionCallback(callbacks.Callback):
             options["track"] = [
                 name for name in ([track] if isinstance(track, str) else track) if name != "wandb"
             ]
+        steps, steps_per_epoch = self.trainer.max_steps, self.trainer.data_loader.total_batches
+        passes = steps / steps_per_epoch if steps and steps_per_epoch else None
         self._logger = start_logger(
-            self._path, module.model, self._splicer, self.step, self._first_step, options
+            self._path, module.model, self._splicer, self.step, self._first_step, options, passes
         )
 
     def pre_step(self, batch: dict[str, Any]) -> None:

@@ -12,6 +12,7 @@ from torch import nn
 
 from factcurve_core import collectives
 from injection.training.master_weights import MasterWeights
+from probes.log.notices import Notice
 from probes.scoring.head import device_of, replaced_forward, text_config
 from probes.scoring.heldout import SpanScorer
 from probes.scoring.kernels import tf32
@@ -24,7 +25,7 @@ NEGLIGIBLE = 1e-3  # nats
 class Precision(NamedTuple):
     name: str
     context: Callable[[], AbstractContextManager]
-    warning: str | None = None
+    warning: Notice | None = None
 
 
 def choose_precision(
@@ -54,8 +55,11 @@ def choose_precision(
     return Precision(
         AS_TRAINED,
         context,
-        f"{'The log was begun without float32 scoring' if begun else cause}, so the probes are scored in the "
-        f"precision of training.{size} Small gains can be lost in the rounding.",
+        Notice(
+            "scoring-precision",
+            f"{'The log was begun without float32 scoring' if begun else cause}, so the probes are scored in the "
+            f"precision of training.{size} Small gains can be lost in the rounding.",
+        ),
     )
 
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from factcurve_core import collectives
 from factcurve_core.errors import InputError
+from injection.costs import repeated_corpus_warning
 from injection.logger import ProbeLogger
 from injection.splicer import Splicer
 
@@ -19,8 +20,12 @@ def start_logger(
     step: int,
     first_step: int,
     options: Mapping[str, Any],
+    passes: float | None,
 ) -> ProbeLogger:
-    """Begin or resume the log, for a trainer that has made `step` updates."""
+    """Begin or resume the log, for a trainer that has made `step` updates.
+
+    `passes` is how often it will have gone through its data by the end, where that is known.
+    """
     if step < first_step:
         raise InputError(f"first_step is {first_step}, but the trainer is only at step {step}")
     if step > first_step and not collectives.on_first_rank(Path(path).exists):
@@ -29,7 +34,10 @@ def start_logger(
             f"To start the schedule at this checkpoint, pass first_step={step}."
         )
     start = {"first_step": first_step}
-    meta = dict(options.get("meta") or {}) | start | {"identity": start}
+    meta: dict[str, Any] = dict(options.get("meta") or {}) | start | {"identity": start}
+    repeated = repeated_corpus_warning(passes)
+    if repeated:
+        meta["warnings"] = [*meta.get("warnings", ()), repeated]
     logger = ProbeLogger(path, model, splicer, **{**options, "meta": meta})
     try:
         logger.start(step - first_step)

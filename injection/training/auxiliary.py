@@ -9,6 +9,7 @@ from torch import nn
 
 from factcurve_core import collectives
 from injection.training.batch import Batch
+from probes.log.notices import Notice
 from probes.scoring.head import Head, call_model, device_of, evaluating, replaced_forward, text_config
 
 
@@ -111,7 +112,7 @@ def has_auxiliary_loss(architecture: Any) -> bool:
     return bool(own_z_loss(architecture) or (routed and _balancing_weight(architecture)))
 
 
-def convention_warnings(architecture: Any) -> list[str]:
+def convention_warnings(architecture: Any) -> list[Notice]:
     """Say where training a model with this transformers config will differ from its pretraining."""
     found = []
     if _balancing_weight(architecture) and not getattr(architecture, "output_router_logits", True):
@@ -123,4 +124,4 @@ def convention_warnings(architecture: Any) -> list[str]:
         found.append("Nothing balances the model's experts here: transformers has no balancing loss for it.")
     if any(getattr(architecture, key, None) for key in ("num_mtp_layers", "num_nextn_predict_layers")):
         found.append("Pretraining also predicted several tokens ahead. Only the next token is trained here.")
-    return found
+    return [Notice("unlike-pretraining", text) for text in found]

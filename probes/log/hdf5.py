@@ -9,8 +9,11 @@ import numpy as np
 from factcurve_core.errors import InputError
 from fictional_knowledge.schema import Probe
 from probes.choices import Choices
+from probes.design_checks import crossing_foils_warning
+from probes.log.migration import migrated_notices
+from probes.log.notices import Notice
 from probes.log.store import StoredLog
-from probes.log.types import ProbeLog, Reduce, Span
+from probes.log.types import Injection, ProbeLog, Reduce, Span
 
 
 def read_hdf5(
@@ -26,20 +29,20 @@ def read_hdf5(
         logprob = _reduced(log, (len(steps), len(probes)), span, reduce)
         greedy, first_rank = _ranks(log, logprob.shape) if "tokens/rank" in names else (None, None)
         foils = table["foils"][:] if "foils" in table else None
-        warnings = (*_foil_warnings(log, probes, foils), *_state_warnings(log, int(steps[-1])))
+        injections = tuple(log.injections())
         return ProbeLog(
             source=str(path),
             steps=steps,
             logprob=logprob,
             probes=probes,
             arms=log.arms,
-            injections=tuple(log.injections()),
+            injections=injections,
             span=span,
             reduce=reduce,
             passages=tuple(log.texts("facts/passage")),
             train={n.removeprefix("train/"): log.read(n) for n in names if n.startswith("train/")},
-            meta=log.meta,
-            warnings=(*log.meta.get("warnings", ()), *warnings),
+            meta=log.meta | log.count_behind(),
+            warnings=(*_notices(log, probes, injections), *_state_warnings(log, int(steps[-1]))),
             measurements=log.measurements(),
             offsets=table["offsets"][:] if "offsets" in table else None,
             logit=log.read("tokens/logit") if tokens and "tokens/logit" in names else None,
@@ -133,21 +136,34 @@ def _joined(
     return values
 
 
-def _foil_warnings(log: StoredLog, probes: Sequence[Probe], foils: np.ndarray | None) -> list[str]:
-    """A branch keeps its parent's foils, but may split its arms."""
-    arm_of = {fact: number for number, arm in enumerate(log.arms) for fact in arm.facts}
-    arms = np.array([arm_of.get(probe.fact, -1) for probe in probes])
-    crossing = 0 if foils is None else ((arms[foils] != arms[:, None]) & (foils >= 0)).any(1).sum()
-    if not crossing:
-        return []
-    return [
-        f"{crossing} probes have a foil in another arm, as the arms changed after the foils were drawn. Their "
-        "specific gain includes what differs between the arms' inputs. `factcurve trace` draws new foils."
-    ]
+def read_notices(log: StoredLog) -> list[Notice]:
+    """Return a log's warnings without reading its scores."""
+    return _notices(log, _probes(log), log.injections())
 
 
-def _state_warnings(log: StoredLog, last_step: int) -> list[str]:
+def _notices(log: StoredLog, probes: Sequence[Probe], injections: Sequence[Injection]) -> list[Notice]:
+    texts, codes = log.meta.get("warnings", []), log.meta.get("warning_codes")
+    if codes is None or len(codes) != len(texts):  # an earlier release wrote the sentences
+        notices = migrated_notices(log, probes, injections)
+    else:
+        notices = [
+            Notice(entry["code"], text, map(tuple, entry["groups"]))
+            for text, entry in zip(texts, codes, strict=True)
+        ]
+    # Whoever forks a log can change its arms, so this one is not left to the writer alone.
+    if "probes/foils" in log.file and not any(notice.code == "foils-across-arms" for notice in notices):
+        crossing = crossing_foils_warning(probes, log.arms, log.read("probes/foils"))
+        if crossing:
+            notices.append(crossing)
+    return notices
+
+
+def _state_warnings(log: StoredLog, last_step: int) -> list[Notice]:
     if log.status == "finished":
         return []
-    unfinished = f"The run has not finished ({log.status}); the log ends at step {last_step}."
-    return [unfinished, log.journal_problem] if log.journal_problem else [unfinished]
+    notices = [
+        Notice("unfinished", f"The run has not finished ({log.status}); the log ends at step {last_step}.")
+    ]
+    if log.journal_problem:
+        notices.append(Notice("journal-problem", log.journal_problem))
+    return notices

@@ -1,7 +1,7 @@
 """Warnings about a result. Each is a sentence for the reader, with a code for programs."""
 
 from collections.abc import Iterable
-from typing import Self
+from typing import Any, Self
 
 # The warnings that undermine a verdict, and how a finding names each.
 CAVEATS = {
@@ -29,3 +29,14 @@ class Notice(str):
 
     def is_about(self, arm: str, kind: str) -> bool:
         return not self.groups or (arm, kind) in self.groups
+
+
+def notices_meta(warnings: Iterable[str]) -> dict[str, Any]:
+    """Return the two keys of a log's `meta` that store these warnings, each one once."""
+    texts, codes = [], []
+    for warning in dict.fromkeys(warnings):
+        if not isinstance(warning, Notice):  # a user's own sentence
+            warning = Notice("other", warning)
+        texts.append(warning)
+        codes.append({"code": warning.code, "groups": [list(group) for group in warning.groups]})
+    return {"warnings": texts, "warning_codes": codes}

@@ -163,6 +163,16 @@ class StoredLog:
         columns = (self.read(f"injections/{column.name}").tolist() for column in fields(Injection))
         return list(map(Injection, *columns))
 
+    def count_behind(self, before_step: int | None = None) -> dict[str, int]:
+        """Return the entry `passages_behind` of `meta`, or nothing if the log's own injections do not give it."""
+        steps, rows = self.read("injections/step"), self.read("injections/row")
+        if before_step is not None:
+            steps, rows = steps[steps < before_step], rows[steps < before_step]
+        if "trace" in self.meta or (rows < 0).any():  # a trace may hold only some of its run's facts
+            return {}
+        fronts = np.unique(steps * (rows.max(initial=0) + 1) + rows)  # one for each row that has a passage
+        return {"passages_behind": len(rows) - len(fronts)}
+
     def measurements(self) -> dict[str, Series]:
         groups = (
             name.removesuffix("/values")

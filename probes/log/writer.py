@@ -130,9 +130,9 @@ class LogWriter:
         if self._journal.tell() > self.path.stat().st_size:  # folds at doublings cost O(1) a step
             self._fold(self.path, "running")
 
-    def finish(self, status: str = "finished") -> None:
-        """Leave the whole log in the HDF5 file alone."""
-        self._fold(self.path, status)
+    def finish(self, status: str = "finished", meta: dict[str, Any] | None = None) -> None:
+        """Leave the whole log in the HDF5 file alone. `meta` is merged into the log's."""
+        self._fold(self.path, status, meta=meta)
 
     def close(self) -> None:
         self._close_journal()
@@ -178,7 +178,8 @@ class LogWriter:
                 for name in old.growing_names():
                     if count := _rows_up_to(old, name, last_step):
                         write_rows(file, name, count, old.blocks(name))
-                return old.meta | (meta or {}), old.arms if arms is None else arms
+                new_meta = old.meta | (meta or {}) | old.count_behind(last_step)
+                return new_meta, old.arms if arms is None else arms
 
         self._replace_snapshot(fill, status)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from factcurve_core.errors import InputError
 from fictional_knowledge.schema import PAPER_KINDS, Probe
+from probes.log.notices import Notice, notices_meta
 from probes.log.types import Arm, Injection, ProbeLog, Span
 from probes.log.writer import LogHeader, LogWriter, injection_record
 
@@ -18,7 +19,9 @@ SPAN_SUFFIXES = {"target": "target", "first": "first", "sentence": "full"}
 ALL_SPANS = (*SPAN_SUFFIXES, "passage")
 PAPER_FACTS = 130
 PAPER_TOKENS_PER_STEP = 2048 * 2048
-ASSUMED_BATCH = "Tokens assume the paper's batch of 2048 × 2048. Give another with --tokens-per-step."
+ASSUMED_BATCH = Notice(
+    "assumed-batch", "Tokens assume the paper's batch of 2048 × 2048. Give another with --tokens-per-step."
+)
 
 
 def paper_schedule(n_facts: int) -> tuple[list[Arm], list[Injection]]:
@@ -49,7 +52,7 @@ class Losses:
     steps: np.ndarray  # absolute, rising
     probes: tuple[Probe, ...]
     logprob: dict[str, np.ndarray]  # by span: (rows, probes), or (rows, facts) for the passage
-    warnings: tuple[str, ...]
+    warnings: tuple[Notice, ...]
 
     @classmethod
     def from_rows(
@@ -58,12 +61,15 @@ class Losses:
         steps: list[int],
         probes: Sequence[Probe],
         rows: dict[str, list[np.ndarray]],
-        warnings: list[str],
+        warnings: list[Notice],
     ) -> Self:
         last_row = {step: row for row, step in enumerate(steps)}
         if len(last_row) < len(steps):
             warnings.append(
-                f"{len(steps) - len(last_row)} steps are in the log twice, as after a restart. The later is used."
+                Notice(
+                    "repeated-steps",
+                    f"{len(steps) - len(last_row)} steps are in the log twice, as after a restart. The later is used.",
+                )
             )
         ordered = sorted(last_row)
         logprob = {}
@@ -92,13 +98,19 @@ class Losses:
         happened = tuple(injection for injection in injections if injection.step < steps[-1])
         if schedule is None:
             warnings.append(
-                "The file holds no schedule, so the paper's is assumed, with the first row (step "
-                f"{self.steps[0]}) as step 0. Give another with --schedule."
+                Notice(
+                    "assumed-schedule",
+                    "The file holds no schedule, so the paper's is assumed, with the first row (step "
+                    f"{self.steps[0]}) as step 0. Give another with --schedule.",
+                )
             )
         if len(happened) < len(injections):
             warnings.append(
-                f"The log ends at step {steps[-1]}, counted from its first row, before "
-                f"{len(injections) - len(happened)} of the schedule's {len(injections)} injections."
+                Notice(
+                    "injections-left-out",
+                    f"The log ends at step {steps[-1]}, counted from its first row, before "
+                    f"{len(injections) - len(happened)} of the schedule's {len(injections)} injections.",
+                )
             )
         if tokens_per_step is None:
             warnings.append(ASSUMED_BATCH)
@@ -117,7 +129,7 @@ class Losses:
 
     def write(self, log: ProbeLog, out: Path) -> None:
         """Write every span as our HDF5, under the probes, schedule and settings of `log`."""
-        meta = log.meta | {"converted_from": self.path.name, "warnings": list(log.warnings)}
+        meta = log.meta | {"converted_from": self.path.name} | notices_meta(log.warnings)
         record = {f"{span}/logprob_mean": values for span, values in self.logprob.items()}
         record |= {"steps": log.steps} | injection_record(log.injections)
         with LogWriter(out) as writer:

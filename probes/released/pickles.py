@@ -15,6 +15,7 @@ from factcurve_core.compression import COMPRESSED_SUFFIXES
 from factcurve_core.errors import InputError
 from factcurve_core.text import open_bytes
 from fictional_knowledge.schema import PAPER_KINDS, Probe
+from probes.log.notices import Notice
 from probes.released.losses import SPAN_SUFFIXES, Losses
 
 FILE_NAME = re.compile(
@@ -122,11 +123,17 @@ def read_pickles(folder: Path, spans: Sequence[str]) -> Losses:
     ranks = max(map(len, files.values()))
     if short := [step for step, paths in files.items() if len(paths) < ranks]:
         warnings.append(
-            f"{len(short)} steps lack a file of some of the {ranks} ranks, first step {short[0]}."
+            Notice(
+                "missing-ranks",
+                f"{len(short)} steps lack a file of some of the {ranks} ranks, first step {short[0]}.",
+            )
         )
     if disagreements:
         warnings.append(
-            f"{disagreements} repeated scores differ by over 0.05 between ranks; the lowest rank counts."
+            Notice(
+                "ranks-disagree",
+                f"{disagreements} repeated scores differ by over 0.05 between ranks; the lowest rank counts.",
+            )
         )
     probes = [Probe(fact, PAPER_KINDS[kind], index, "", "") for fact, kind, index in places]
     return Losses.from_rows(folder, list(files), probes, rows, warnings)

@@ -7,6 +7,7 @@ from typing import Literal, get_args
 
 from factcurve_core.errors import InputError
 from fictional_knowledge.schema import Fact, Probe
+from probes.log.notices import Notice
 
 Joint = Literal["space", "auto"]
 # Scripts written without spaces: Thai, Lao, Tibetan, Myanmar, Khmer, Chinese and Japanese, with their punctuation.
@@ -63,7 +64,7 @@ def _usual_gap(probe: Probe, target: str) -> str:
 
 def joint_warning(
     facts: Sequence[Fact], probes: Sequence[Probe], joint: Joint, fix: str = "probe.joint: auto"
-) -> str | None:
+) -> Notice | None:
     """Name the setting if passages show that one space is not what stands between input and target."""
     gaps = [(probe, _trained_gap(probe, facts[probe.fact])) for probe in probes if joint == "space"]
     wrong = [(probe, gap) for probe, gap in gaps if gap not in (None, " ")]
@@ -71,8 +72,9 @@ def joint_warning(
         return None
     probe, gap = wrong[0]
     start, end = probe.input.rstrip()[-20:], probe.target.strip()[:20]
-    return (
+    return Notice(
+        "untrained-joint",
         f"{len(wrong)} probes are not scored as they are trained. Fact {probe.fact}, {probe.kind} probe "
         f"{probe.index} is scored as {f'{start} {end}'!r}, but its passage has {f'{start}{gap}{end}'!r}. "
-        f"Use `{fix}`."
+        f"Use `{fix}`.",
     )

@@ -6,6 +6,7 @@ from typing import Any
 
 from factcurve_core.errors import InputError
 from fictional_knowledge.schema import Fact, Probe
+from probes.log.notices import Notice
 from probes.scoring.joints import Joint, check_joint, lead_ins
 
 
@@ -152,11 +153,12 @@ def check_fit(spans: Sequence[TokenSpan], names: Iterable[str], config: Any) -> 
             )
 
 
-def straddle_warning(probes: Sequence[Probe], spans: Sequence[TokenSpan]) -> str | None:
+def straddle_warning(probes: Sequence[Probe], spans: Sequence[TokenSpan]) -> Notice | None:
     straddlers = [probe for probe, span in zip(probes, spans, strict=True) if span.straddles]
     if not straddlers:
         return None
-    return (
+    return Notice(
+        "straddling-tokens",
         f"In {len(straddlers)} probes one token spans the input and the target, and is scored as target. "
-        f"The first is {describe(straddlers[0])}; `factcurve facts check --model` lists them all."
+        f"The first is {describe(straddlers[0])}; `factcurve facts check --model` lists them all.",
     )

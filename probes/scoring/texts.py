@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from fictional_knowledge.schema import Fact, Probe
+from probes.design_checks import crossing_foils_warning
 from probes.foils import foil_warning
+from probes.log.notices import Notice
 from probes.log.types import Arm
 from probes.scoring.joints import Joint, joint_warning
 from probes.scoring.spans import TokenSpan, check_fit, describe, find_spans, spans_after, straddle_warning
@@ -58,11 +60,21 @@ def tokenise_probes(
 
 def text_warnings(
     texts: ProbeTexts, facts: Sequence[Fact], arms: Sequence[Arm], joint_fix: str = "probe.joint: auto"
-) -> list[str]:
+) -> list[Notice]:
     """Return what a user should know before these texts are scored. `joint_fix` spells the setting for them."""
     warnings = [
         straddle_warning(texts.probes, texts.targets),
         joint_warning(facts, texts.probes, texts.joint, joint_fix),
         foil_warning(texts.probes, arms, texts.foil_table),
+        crossing_foils_warning(texts.probes, arms, texts.foil_table),
     ]
     return [warning for warning in warnings if warning]
+
+
+def start_token_warning(of_probes: Sequence[int], of_passages: Sequence[int], fix: str) -> Notice | None:
+    if list(of_probes) == list(of_passages):
+        return None
+    return Notice(
+        "start-token-mismatch",
+        f"Either the probes or the passages lack the start token that the others have. {fix}",
+    )

@@ -5,10 +5,10 @@ import pytest
 from fictional_knowledge import InputError, biography_facts
 from fictional_knowledge.schema import list_probes
 from injection import load_config, run
-from injection.choice_checks import balance_warning
 from injection.config import RunConfig
 from injection.schedule import expand_schedule, shuffle_facts
 from probes import read_log
+from probes.design_checks import balance_warning
 from tests.logs import assert_same_log
 from tests.tiny import write_run
 

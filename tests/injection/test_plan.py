@@ -12,10 +12,10 @@ from analysis import Settings, analyze, find_thresholds
 from fictional_knowledge import Cloze, Fact, InputError, biography_facts, save_facts
 from fictional_knowledge.schema import Probe, list_probes
 from injection import Splicer, load_config, run
-from injection.choice_checks import balance_warning, unseen_choices_warning
 from injection.plan import make_plan
 from injection.schedule import as_schedule, expand_schedule, format_numbers, parse_fact_numbers
 from probes import read_log
+from probes.design_checks import balance_warning, choice_warnings
 from probes.log.types import Arm, Injection
 from tests.tiny import tiny_facts, tiny_model, tiny_tokenizer, write_run
 
@@ -181,12 +181,11 @@ def test_whole_groups_of_biographies_are_balanced_and_show_every_wrong_choice():
     def warnings(injected, control):
         schedule = [{"regime": "once", "facts": injected}, {"regime": "control", "facts": control}]
         arms, injections = expand_schedule(as_schedule(schedule), len(facts))
-        return unseen_choices_warning(facts, probes, injections), balance_warning(probes, arms)
+        return {notice.code: notice.groups for notice in choice_warnings(facts, probes, arms, injections)}
 
-    assert warnings("0-15", "16-23") == (None, None)
-    unseen, unbalanced = warnings("0-3", "8-23")
-    assert "a wrong choice that no injected passage shows" in unseen
-    assert "unbalanced in the arms once: " in unbalanced
+    assert warnings("0-15", "16-23") == {}
+    found = warnings("0-3", "8-23")
+    assert {arm for code in ("unseen-choices", "unbalanced-answers") for arm, _ in found[code]} == {"once"}
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -205,7 +204,7 @@ def test_answers_are_called_balanced_only_if_no_fixed_liking_moves_the_margin(se
 def test_a_choice_is_shown_only_by_whole_words_of_a_wording_that_is_injected(choice, shown):
     facts = [Fact("Ilo lives in New York. 彼は東京に住む", ("Ilo left Oslo.",))]
     probes = [Probe(0, "kind", 0, "Who?", "Ilo", ("Ilo", choice))]
-    assert (unseen_choices_warning(facts, probes, [Injection(0, 0)]) is None) == shown
+    assert (choice_warnings(facts, probes, [], [Injection(0, 0)]) == []) == shown
 
 
 def test_watched_facts_are_always_scored_and_are_no_controls(tmp_path):

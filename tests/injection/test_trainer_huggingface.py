@@ -5,7 +5,7 @@ import transformers
 
 from factcurve_core.errors import InputError
 from injection.trainers.huggingface import attach
-from probes import ProbeScorer
+from probes import ProbeScorer, read_log
 from tests.injection.trainer_cases import (
     BATCH,
     LENGTH,
@@ -181,3 +181,12 @@ def test_measurements_go_through_a_crash_and_a_resume(tmp_path):
     assert_same_log(tmp_path / "whole/log.h5", tmp_path / "cut/log.h5")
     assert read(tmp_path / "cut/log.h5", "measurements/head_norm/steps").tolist() == [0, 4, 6]
     assert read(tmp_path / "cut/log.h5", "measurements/head_norm/values")[-1] == norm
+
+
+@pytest.mark.parametrize("batches", [STEPS, STEPS - 1])
+def test_a_second_epoch_is_logged_as_a_repeated_corpus(tmp_path, batches):
+    trainer = make_trainer(tmp_path, background(batches * BATCH))
+    attach(trainer, make_splicer(), tmp_path / "log.h5")
+    trainer.train()
+    found = [notice.code for notice in read_log(tmp_path / "log.h5").warnings]
+    assert found.count("repeated-corpus") == (batches < STEPS)

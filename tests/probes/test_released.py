@@ -12,6 +12,7 @@ from probes import read_log
 from probes.log.types import Arm, Injection
 from probes.reading import convert_log
 from probes.released import steps_json
+from tests.logs import codes, store_as_earlier_release
 
 PREFIXES = ("mem", "gen", "gen_hard")
 SUFFIXES = ("target", "first", "full")
@@ -184,6 +185,17 @@ def test_converting_keeps_every_span(tmp_path, name):
     assert log.tokens_per_step == 64
     with pytest.raises(InputError, match="exists already"):
         convert_log(tmp_path / name, tmp_path / "out.h5", schedule=schedule)
+
+
+def test_what_was_assumed_keeps_its_code_through_a_conversion(tmp_path, monkeypatch):
+    monkeypatch.setattr("probes.released.losses.paper_schedule", schedule)
+    (tmp_path / "log.json").write_text(json.dumps(entries()))
+    source, out = convert_log(tmp_path / "log.json", tmp_path / "out.h5"), tmp_path / "out.h5"
+    assert codes(source) == codes(read_log(out)) == ["assumed-schedule", "assumed-batch"]
+    assert codes(read_log(out, tokens_per_step=64)) == ["assumed-schedule"]
+    assert "passages_behind" not in read_log(out).meta
+    store_as_earlier_release(out, source.warnings)
+    assert codes(read_log(out)) == codes(source)
 
 
 def test_compressed_logs_open_as_they_are(tmp_path):
