@@ -76,7 +76,7 @@ def corpus_stretches(config: RunConfig, corpus: FileCorpus | None) -> list[dict[
     """Return from which step each corpus is read, and how fast. A branch may change its corpus or its batch."""
     step = config.corpus.first_step
     earlier = stored_meta(earlier_folder(config)).get("corpus_stretches", [])
-    own = {"step": step, "content": None, "passes_per_step": 0.0}  # a sampled corpus never repeats
+    own: dict[str, Any] = {"step": step, "content": None, "passes_per_step": 0.0}  # sampled rows never repeat
     if corpus:
         own = {"step": step, "content": corpus.content, "passes_per_step": corpus.passes_per_step}
     return [*(stretch for stretch in earlier if stretch["step"] < step), own]

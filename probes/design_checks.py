@@ -120,7 +120,7 @@ def crossing_foils_warning(probes: Sequence[Probe], arms: Sequence[Arm], foils: 
         "foils-across-arms",
         f"{len(crossing)} probes have a foil in another arm, as the arms changed after the foils were drawn. Their "
         "specific gain includes what differs between the arms' inputs. `factcurve trace` draws new foils.",
-        _groups_of((probes[number] for number in crossing), arms),
+        _groups_of((probes[number] for number in crossing.tolist()), arms),
     )
 
 
