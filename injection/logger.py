@@ -19,11 +19,13 @@ from factcurve_core.hashes import json_hash
 from factcurve_core.resuming import check_unchanged
 from fictional_knowledge.schema import facts_hash, list_probes
 from injection.pretrained import tokenizer_hash
-from injection.splicer import Splicer
+from injection.splicer import FILE_ORDER, Splicer
 from injection.trackers import Trackers
 from injection.trainers.precision import AS_TRAINED, Precision, choose_precision
+from probes.design_checks import choice_warnings, file_order_warning
+from probes.log.notices import Notice, notices_meta
 from probes.log.store import StoredLog
-from probes.log.types import Arm
+from probes.log.types import Arm, Injection
 from probes.log.writer import LogWriter
 from probes.measurement import Measurement
 from probes.recorder import TRAIN_COLUMNS, Recorder
@@ -31,12 +33,17 @@ from probes.records import log_header
 from probes.scoring.head import device_of, text_config
 from probes.scoring.scorer import ProbeScorer
 from probes.scoring.spans import check_fit, describe, find_spans, start_ids
-from probes.scoring.texts import text_warnings
+from probes.scoring.texts import start_token_warning, text_warnings
 
 logger = logging.getLogger("factcurve")
 _PRECISION_SAMPLE = 32  # probes on which the error of a lower precision is measured
 # What a log from before these could be chosen has.
-_ONCE_IMPLIED = {"probe.foils": 0, "probe.joint": "space", "passage.start_token": []}
+_ONCE_IMPLIED = {
+    "probe.foils": 0,
+    "probe.joint": "space",
+    "passage.start_token": [],
+    "passage.places": FILE_ORDER,
+}
 
 
 class ProbeLogger(Recorder):
@@ -78,6 +85,8 @@ class ProbeLogger(Recorder):
         begun = collectives.on_first_rank(partial(_read_beginning, file, splicer, foils, scoring))
         if begun.without_start_token:
             splicer.use_start_token(False)
+        if begun.in_file_order:
+            splicer.use_file_order()
         described = dict(meta or {})
         if "scoring_context" not in scoring:
             scoring["scoring_context"] = _scoring_context(
@@ -93,19 +102,21 @@ class ProbeLogger(Recorder):
             **scoring,
         )
         described = _describe(scorer, splicer, described, scoring | {"foils": scorer.foils.shape[1]})
+        # A run has checked its own plan, and has printed and listed what it found.
+        self._checked = "warning_codes" in described
+        self._setup_warnings = list(described.get("warnings", ()))
+        if not self._checked:
+            self._setup_warnings += _scoring_warnings(scorer, splicer)
+            described["warnings"] = self._setup_warnings + _injection_warnings(
+                scorer, splicer, splicer.injections
+            )
+            if collectives.rank() == 0:
+                for warning in (*begun.warnings, *described["warnings"]):
+                    logger.warning(warning)
         super().__init__(
             path, scorer, log_header(scorer, splicer.facts, splicer.arms, described), measurements
         )
         self._trackers = Trackers(track if collectives.rank() == 0 else (), self.path.parent)
-        if "config" not in described and collectives.rank() == 0:  # a run's plan has given these already
-            about_texts = text_warnings(scorer.texts, splicer.facts, splicer.arms, 'joint="auto"')
-            for warning in (*begun.warnings, *described.get("warnings", ()), *about_texts):
-                logger.warning(warning)
-            if scorer.start_ids != splicer.start and not begun.without_start_token:
-                logger.warning(
-                    "Either the probes or the passages lack the start token that the others have. "
-                    "Give the Splicer and the logger the same `start_token`."
-                )
         facts, kinds = (np.array([getattr(p, key) for p in scorer.probes]) for key in ("fact", "kind"))
         self._in_arm = {arm.name: np.isin(facts, arm.facts) for arm in splicer.arms}
         self._of_kind = {kind: kinds == kind for kind in dict.fromkeys(kinds.tolist())}
@@ -139,6 +150,13 @@ class ProbeLogger(Recorder):
         check_arm_names(log, self._splicer.arms)
         super().check_stored(log, step)
 
+    def final_meta(self) -> dict[str, Any]:
+        """Somebody else's loop may end before the schedule does, so check the injections that were really made."""
+        if self._checked or self.step is None:
+            return {}
+        made = [injection for injection in self._splicer.injections if injection.step < self.step]
+        return notices_meta(self._setup_warnings + _injection_warnings(self.scorer, self._splicer, made))
+
     def on_start(self, step: int) -> None:
         self._trackers.start(self.header.meta["first_step"] + step)
 
@@ -167,12 +185,33 @@ class ProbeLogger(Recorder):
                 )
 
 
+def _scoring_warnings(scorer: ProbeScorer, splicer: Splicer) -> list[Notice]:
+    warnings = text_warnings(scorer.texts, splicer.facts, splicer.arms, 'joint="auto"')
+    fix = "For a new log, give the Splicer and the logger the same `start_token`."
+    mismatch = start_token_warning(scorer.start_ids, splicer.start, fix)
+    if mismatch:
+        warnings.append(mismatch)
+    return warnings
+
+
+def _injection_warnings(
+    scorer: ProbeScorer, splicer: Splicer, injections: Sequence[Injection]
+) -> list[Notice]:
+    warnings = choice_warnings(splicer.facts, scorer.probes, splicer.arms, injections)
+    if splicer.file_order:
+        unfair = file_order_warning(splicer.arms, injections)
+        if unfair:
+            warnings.append(unfair)
+    return warnings
+
+
 class _Beginning(NamedTuple):
     """A log that exists goes on with the conventions, and the very foils, that it began with."""
 
     foils: int | np.ndarray
     precision: str | None = None
     without_start_token: bool = False
+    in_file_order: bool = False
     warnings: Sequence[str] = ()
 
 
@@ -185,7 +224,12 @@ def _read_beginning(
         stored = _ONCE_IMPLIED | log.meta.get("identity", {})
         bare = bool(splicer.start and not stored["passage.start_token"])
         now = log_identity(splicer, foils=foils, **scoring)
-        check_identity(log, now | ({"passage.start_token": []} if bare else {}))
+        if bare:
+            now["passage.start_token"] = []
+        in_file_order = stored["passage.places"] == FILE_ORDER
+        if in_file_order:
+            now["passage.places"] = FILE_ORDER
+        check_identity(log, now)
         effects = {
             "scores no foils, so its gains include familiarity": foils is None and not stored["probe.foils"],
             "trains on passages without a start token": bare,
@@ -194,6 +238,7 @@ def _read_beginning(
             log.read("probes/foils") if stored["probe.foils"] else 0,
             stored.get("scoring_precision", AS_TRAINED),
             bare,
+            in_file_order,
             [f"As it began, {path} {effect}." for effect, applies in effects.items() if applies],
         )
 
@@ -259,6 +304,7 @@ def log_identity(splicer: Splicer, **scoring: Any) -> dict[str, Any]:
         "tokenizer": tokenizer_hash(splicer.tokenizer),
         "schedule": splicer.fingerprint,
         "passage.start_token": splicer.start,
+        "passage.places": splicer.places,
         "train.batch_size": splicer.batch_size,
         "train.seq_len": splicer.seq_len,
         "probe.facts": "all"
