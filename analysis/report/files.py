@@ -3,47 +3,58 @@
 import csv
 import io
 import math
+import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from analysis.report.latex import latex_text
-from analysis.report.types import PAGE, Report, Row, Table
+from analysis.report.types import PAGE, Report, Row
 from factcurve_core.errors import InputError
-from factcurve_core.files import replacing
+from factcurve_core.files import remove_partials, replacing
 from factcurve_core.progress import track
 
 SIGNATURE = '<meta name="generator" content="factcurve'
 FIGURE_SUFFIXES = ("pdf", "png")
+# The pages of format 1 named their figures, but not these.
+FORMAT_1_TABLES = {
+    PAGE: ["groups.csv", "probes.csv", "encounters.csv", "retainability.csv", "contrasts.csv"],
+    "comparison.html": ["comparison.csv"],
+}
 
 
 def figure_files(names: Iterable[str]) -> list[str]:
     return [f"{name}.{suffix}" for name in names for suffix in FIGURE_SUFFIXES]
 
 
-def _earlier_files(page: Path) -> list[str] | None:
-    """Return the files that a page of ours was written with, or None if there is no such page."""
+def _earlier_files(page: Path) -> list[str]:
+    """Return the name of a page of ours and of the files that it was written with, or nothing."""
     text = page.read_text(encoding="utf-8", errors="replace") if page.is_file() else ""
     if SIGNATURE not in text[:400]:
-        return None
-    if listed := re.search(r'<meta name="factcurve-files" content="([^"]*)">', text):
-        return [name for name in listed[1].split() if re.fullmatch(r"\w[\w.-]*", name)]
-    return figure_files(
-        re.findall(r'<span class="quiet">\(([\w-]+)\.pdf\)</span>', text)
-    )  # as format 1 had them
+        return []
+    listed = re.search(r'<meta name="factcurve-files" content="([^"]*)">', text)
+    if listed:
+        names = [unquote(name) for name in listed[1].split()]
+    else:
+        figures = re.findall(r'<span class="quiet">\(([\w-]+)\.pdf\)</span>', text)
+        names = figure_files(figures) + FORMAT_1_TABLES.get(page.name, [])
+    # A page can come from anywhere, so it has no say over other folders.
+    return [page.name] + [name for name in names if re.fullmatch(r"\w[^/\\:]*", name)]
 
 
 def check_folder(folder: Path, files: Iterable[str], page: str = PAGE) -> None:
-    """Refuse a folder in which a report would replace files that are not an earlier report's."""
-    if blocker := next((p for p in (folder, *folder.parents) if p.exists() and not p.is_dir()), None):
-        raise InputError(f"{blocker} is a file, and a report needs a folder. Choose another --out.")
-    taken = [name for name in (page, *files) if (folder / name).exists()]
-    if taken and _earlier_files(folder / page) is None:
-        raise InputError(
-            f"{folder / taken[0]} exists, with no {page} of an earlier report beside it. Move it, or "
-            "choose another --out."
-        )
+    """Refuse a folder in which a report would replace a file that the earlier one did not write."""
+    for path in (folder, *folder.parents):
+        if path.exists() and not path.is_dir():
+            raise InputError(f"{path} is a file, and a report needs a folder. Choose another --out.")
+    earlier = _earlier_files(folder / page)
+    for name in (page, *files):
+        if os.path.lexists(folder / name) and name not in earlier:
+            raise InputError(
+                f"{folder / name} exists, and is no part of an earlier {page}. Move it, or choose another --out."
+            )
 
 
 def save_report(report: Report, folder: Path) -> Path:
@@ -52,22 +63,30 @@ def save_report(report: Report, folder: Path) -> Path:
     from analysis.report.page import page_text
 
     extras = report.extras()
-    tables = [t for own in extras.sections.values() for t in own if isinstance(t, Table) and t.name]
-    texts = {f"{name}.csv": csv_text(rows) if rows else "" for name, rows in extras.csv.items()}
-    texts |= {f"{table.name}.tex": latex_text(table) if table.rows else "" for table in tables}
-    possible = [*texts, *figure_files(plot.name for plot in extras.plots)]
-    check_folder(folder, possible, report.page)
-    drawn = [figure for plot in track(extras.plots, "Drawing") if (figure := render(plot))]
-    files = {name: text.encode(errors="replace") for name, text in texts.items() if text}
-    files |= {f"{f.name}.{suffix}": getattr(f, suffix) for f in drawn for suffix in FIGURE_SUFFIXES}
-    html = page_text(report, extras, drawn, list(files))
-    for stale in {*possible, *(_earlier_files(folder / report.page) or ())} - files.keys():
-        (folder / stale).unlink(missing_ok=True)
-    # The page goes first: it is what marks the other files as a report's, should writing be cut short.
-    for name, content in ({report.page: html.encode(errors="replace")} | files).items():
+    files = {
+        f"{name}.csv": csv_text(rows).encode(errors="replace") for name, rows in extras.csv.items() if rows
+    }
+    for table in (report.verdicts, extras.table, *extras.section_tables()):
+        if table and table.name and table.rows:
+            files[f"{table.name}.tex"] = latex_text(table).encode(errors="replace")
+    drawn = [figure for figure in map(render, track(extras.plots, "Drawing")) if figure]
+    for figure in drawn:
+        files |= {f"{figure.name}.pdf": figure.pdf, f"{figure.name}.png": figure.png}
+    html = page_text(report, extras, drawn, list(files)).encode(errors="replace")
+    check_folder(folder, files, report.page)
+
+    # The old files go, then the page is replaced, then the new files come. So wherever a kill falls, every
+    # file that is left belongs to the page beside it, and is listed there for the next refresh.
+    page = folder / report.page
+    remove_partials(page)
+    for name in _earlier_files(page):
+        if name != report.page:
+            remove_partials(folder / name)
+            (folder / name).unlink(missing_ok=True)
+    for name, content in ({report.page: html} | files).items():
         with replacing(folder / name) as scratch:
             scratch.write_bytes(content)
-    return folder / report.page
+    return page
 
 
 def _cell(value: Any) -> Any:

@@ -23,7 +23,7 @@ class Table(NamedTuple):
 
 
 class Line(NamedTuple):
-    """A curve with a band, or without `dash` points with error bars."""
+    """A curve with its interval, or without `dash` points with error bars."""
 
     name: str
     x: Numbers
@@ -65,6 +65,9 @@ class Extras(NamedTuple):
     facts: Row | None = None  # the data of the page's table of facts
     table: Table | None = None  # shown unfolded, below the first figure; it is in no section
 
+    def section_tables(self) -> list[Table]:
+        return [part for parts in self.sections.values() for part in parts if isinstance(part, Table)]
+
 
 @dataclass(frozen=True)
 class Report:
@@ -77,6 +80,6 @@ class Report:
     extras: Callable[[], Extras]  # a function, since printing should not wait for them
     settings: Mapping[str, Any] = field(default_factory=dict)
     page: str = PAGE
-    about: Mapping[str, str] = field(default_factory=dict)  # what was run; the page opens with it
+    about: Mapping[str, str] = field(default_factory=dict)  # what was run
     glossary: str = ""  # explains the words of the findings, on the page
     verdicts: Table | None = None  # the grid of arms by kinds that the report opens with
