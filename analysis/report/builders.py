@@ -26,6 +26,7 @@ from analysis.report.types import Extras, Plot, Report, Table
 from analysis.report.wording import GLOSSARY, Scale
 from analysis.stats import curves
 from analysis.stats.comparison import Comparison
+from analysis.stats.prepared import scores
 from analysis.stats.results import Analysis
 from analysis.stats.threshold import Thresholds, find_thresholds
 
@@ -94,7 +95,10 @@ def run_report(
         lines = schedule_lines(result.log) if result.log else []
         schedule = [Table("Schedule", ["arm"], [[line] for line in lines])] * (len(lines) > MOST_ARMS)
         page["Details"] = [*page.pop("Details"), *schedule]
-        return Extras(page, run_plots(view, found, weight_decay), export.csv_tables(view), facts_table(view))
+        log, facts = result.log, None
+        if log is not None:
+            facts = facts_table(log, scores(log, result.settings.measure), view.scale())
+        return Extras(page, run_plots(view, found, weight_decay), export.csv_tables(view), facts)
 
     meta = {
         key if isinstance(value, dict) else f"run: {key}": value

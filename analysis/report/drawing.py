@@ -17,10 +17,21 @@ from analysis.report.palette import GREY, PALETTE
 from analysis.report.types import Chart, Line, Plot
 from analysis.report.wording import amount
 
-__all__ = ["GREY", "PALETTE", "WIDTH", "Drawn", "chart_figure", "log_x", "render"]
+__all__ = [
+    "GREY",
+    "PALETTE",
+    "WIDTH",
+    "Drawn",
+    "chart_figure",
+    "dodged",
+    "error_bar_points",
+    "log_x",
+    "render",
+]
 
 WIDTH = 7.0  # inches
 FEW_POINTS = 15  # a curve of more has a marker only at its end
+BARS_IN_A_PANEL = 10  # about so many, shared among its curves
 STYLE: Any = {
     "font.size": 8,
     "axes.titlesize": 9,
@@ -77,6 +88,27 @@ def log_x(panel: Axes, values: Sequence[float] = ()) -> None:
         panel.set_xticks(sorted(set(values)))
 
 
+def error_bar_points(lines: Sequence[Line], logarithmic: bool) -> list[list[int] | None]:
+    """For each line of a panel, return the points that get an error bar, or None if it gets a band.
+
+    Bands of several colours blend into one that is nobody's. So such curves take turns along the axis with
+    a few bars each, and only a curve that is alone, or grey, keeps its band.
+    """
+    rivals = [n for n, line in enumerate(lines) if line.dash and len(line.low) and line.colour != GREY]
+    points: list[list[int] | None] = []
+    for number, line in enumerate(lines):
+        if not line.dash:
+            points.append(list(range(len(line.low))))
+        elif number in rivals and len(rivals) > 1:
+            x = np.log(line.x) if logarithmic else np.asarray(line.x)
+            turns = len(rivals) * max(3, BARS_IN_A_PANEL // len(rivals))
+            places = np.linspace(x[0], x[-1], turns + 1)[1 + rivals.index(number) :: len(rivals)]
+            points.append(sorted({int(np.abs(x - place).argmin()) for place in places}))
+        else:
+            points.append(None)
+    return points
+
+
 def chart_figure(chart: Chart) -> Figure:
     count = len(chart.panels)
     columns = count if count <= 4 and (chart.rows or count != 4) else 2 if count == 4 else 3
@@ -94,8 +126,8 @@ def chart_figure(chart: Chart) -> Figure:
         for number, (title, lines) in enumerate(chart.panels.items()):
             panel = figure.add_subplot(rows, columns, number + 1)
             panel.set_title(label(title, 76 // max(2, columns)))
-            for line in lines:
-                _draw_line(panel, line, bool(names))
+            for line, bars in zip(dodged(lines), error_bar_points(lines, chart.log_x), strict=True):
+                _draw_line(panel, line, bars, bool(names))
             if names:
                 _forest_axes(panel, chart, [] if number % columns else names)
             else:
@@ -108,8 +140,33 @@ def chart_figure(chart: Chart) -> Figure:
     return figure
 
 
+def _is_landmark(line: Line) -> bool:
+    """Whether it marks a point on its curve, which must stand out from the curve and from the other bars."""
+    return bool(line.role) and not line.dash and line.marker != "|"
+
+
+def dodged(lines: Sequence[Line]) -> list[Line]:
+    """Move landmarks that are at nearly the same step just far enough apart that none hides another."""
+    moved = list(lines)
+    landmarks = sorted(
+        (line.x[0], n) for n, line in enumerate(lines) if _is_landmark(line) and len(line.x) == 1
+    )
+    gap = 0.02 * max((np.ptp(line.x) for line in lines if len(line.x)), default=0)
+    free = -np.inf
+    for x, number in landmarks:
+        place = max(x, free)
+        moved[number] = lines[number]._replace(x=[place])
+        free = place + gap
+    return moved
+
+
 def _style(line: Line) -> dict[str, Any]:
-    return {"color": line.colour, "marker": line.marker, "linestyle": line.dash}
+    style: dict[str, Any] = {"color": line.colour, "marker": line.marker, "linestyle": line.dash}
+    if _is_landmark(line):
+        style |= {"marker": line.marker or "o", "markersize": 5, "markerfacecolor": "white", "zorder": 4}
+    elif line.role:
+        style |= {"linewidth": 0.8, "zorder": 1.5}
+    return style
 
 
 def _legend_entries(chart: Chart) -> dict[str, Line2D]:
@@ -121,21 +178,24 @@ def _legend_entries(chart: Chart) -> dict[str, Line2D]:
     return entries
 
 
-def _draw_line(panel: Axes, line: Line, across: bool) -> None:
+def _draw_line(panel: Axes, line: Line, bars: list[int] | None, across: bool) -> None:
     style = _style(line)
     if line.dash and len(line.x) > FEW_POINTS:
         style["markevery"] = np.flatnonzero(np.isfinite(line.y))[-1:].tolist()
-    if line.role:
-        style |= {"linewidth": 0.8, "zorder": 1.5}
     panel.plot(*((line.y, line.x) if across else (line.x, line.y)), **style)
     if not len(line.low):
         return
-    known = np.isfinite(line.low) & np.isfinite(line.high)
+    known = np.flatnonzero(np.isfinite(line.low) & np.isfinite(line.high))
+    if bars is not None:
+        known = known[np.isin(known, bars)]
     x, low, high = (np.asarray(values)[known] for values in (line.x, line.low, line.high))
-    if line.dash:
+    draw_bars = panel.hlines if across else panel.vlines
+    if bars is None:
         panel.fill_between(x, low, high, color=line.colour, alpha=0.14, linewidth=0)
+    elif line.dash:
+        draw_bars(x, low, high, color=line.colour, linewidth=0.6, alpha=0.6)
     else:
-        (panel.hlines if across else panel.vlines)(x, low, high, color=line.colour, linewidth=0.9)
+        draw_bars(x, low, high, color=line.colour, linewidth=1.2, zorder=3)
 
 
 def _percent(share: float, _: float) -> str:

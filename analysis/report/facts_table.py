@@ -1,58 +1,87 @@
 """The data behind the page's table of facts."""
 
+import base64
+import zlib
 from collections import defaultdict
 
 import numpy as np
 
-from analysis.report.overview import Overview
 from analysis.report.page import rounded
 from analysis.report.palette import styles
 from analysis.report.types import Row
-from analysis.stats.bootstrap import nanmean
-from analysis.stats.prepared import scores
-from analysis.stats.timing import encounters_by_fact
+from analysis.report.wording import Scale
 from fictional_knowledge.schema import kinds_in_order
+from probes.choices import Choices
+from probes.log.types import ProbeLog
 
-CURVE_POINTS = 200
+CURVE_NUMBERS = 400_000  # in all facts' curves, about 3 MB; past that they are thinned
+FEWEST_POINTS = 200  # of a thinned curve
+TIE, UNSCORED = -1, -2  # in place of a choice's number; facts.js has the same
 
 
-def facts_table(view: Overview) -> Row | None:
-    if (log := view.result.log) is None:
-        return None
-    scale, encounters = view.scale(), encounters_by_fact(log)
-    rows = np.unique(np.linspace(0, len(log.steps) - 1, CURVE_POINTS).round().astype(int))
-    values = scores(log, scale.measure)[rows].astype(float)  # (points, probes)
-    values[np.isinf(values)] = np.nan
+def _picks(log: ProbeLog) -> np.ndarray:
+    """Return (probes, rows): the number of each probe's likeliest choice."""
+    picks = np.full((len(log.probes), len(log.steps)), UNSCORED, "<i2")
+    if log.choice_logprob is None:
+        return picks
+    offsets = Choices(log.probes).offsets
+    for number in np.flatnonzero(np.diff(offsets)):
+        scores = log.choice_logprob[:, offsets[number] : offsets[number + 1]]  # (rows, choices)
+        best = scores.max(1, keepdims=True)
+        picks[number] = np.where((scores == best).sum(1) > 1, TIE, scores.argmax(1))
+        picks[number, np.isnan(best[:, 0])] = UNSCORED
+    return picks
+
+
+def _mean_of_probes(values: np.ndarray) -> np.ndarray:
+    return np.ma.masked_invalid(values).mean(1).filled(np.nan)
+
+
+def facts_table(log: ProbeLog, values: np.ndarray, scale: Scale) -> Row:
+    """`values` is (rows, probes), in the measure of `scale`."""
     arms = {fact: arm.name for arm in log.arms for fact in arm.facts}
     kinds = kinds_in_order(probe.kind for probe in log.probes)
+    injections = defaultdict(set)
+    for injection in log.injections:
+        injections[injection.fact].add(int(injection.step))
     columns: dict[int, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for column, probe in enumerate(log.probes):
         columns[probe.fact][probe.kind].append(column)
+    points = max(FEWEST_POINTS, CURVE_NUMBERS // max(1, sum(map(len, columns.values()))))
+    rows = np.unique(np.linspace(0, len(log.steps) - 1, points).round().astype(int))
+    values = values[rows].astype(float)  # (points, probes)
+    ends, picks = values[[0, -1]], _picks(log)
+
     facts = []
     for fact, by_kind in sorted(columns.items()):
-        own = [column for group in by_kind.values() for column in group]
-        first, last = nanmean(values[[0, -1]][:, own], 1)
+        numbers = [column for group in by_kind.values() for column in group]
+        first, last = _mean_of_probes(ends[:, numbers])
+        probes = []
+        for number in numbers:
+            probe = log.probes[number]
+            probes.append([probe.kind, probe.input, probe.target, probe.choices, rounded(ends[:, number])])
         facts.append(
             {
                 "fact": fact,
                 "arm": arms.get(fact, ""),
                 "passage": log.passages[fact] if fact < len(log.passages) else "",
                 **dict(zip(("first", "last", "change"), rounded([first, last, last - first]), strict=True)),
-                "injections": [int(step) for step in encounters.get(fact, [])],
-                "probes": [
-                    [(p := log.probes[n]).kind, p.input, p.target, *rounded(values[[0, -1], n])] for n in own
-                ],
+                "injections": sorted(injections[fact]),
+                "probes": probes,
                 "curves": [
-                    (kinds.index(kind), rounded(nanmean(values[:, n], 1))) for kind, n in by_kind.items()
+                    (kinds.index(kind), rounded(_mean_of_probes(values[:, group])))
+                    for kind, group in by_kind.items()
                 ],
+                # Picks are never thinned. They seldom change, so they deflate to almost nothing.
+                "picks": base64.b64encode(zlib.compress(picks[numbers].tobytes())).decode(),
             }
         )
     return {
-        "steps": log.steps[rows].tolist(),
+        "steps": log.steps.tolist(),
+        "curveSteps": log.steps[rows].tolist(),
+        "hasPicks": log.choice_logprob is not None,
         "facts": facts,
         "kinds": [(kind, style["colour"]) for kind, style in styles(kinds).items()],
         "unit": scale.level_label,
         "percent": scale.is_share,
-        "note": f"The mean {scale.level_label} of a fact's probes at the first and the last step, with nothing "
-        "subtracted. Click a heading to sort, or a fact to see its curves and probes.",
     }

@@ -8,10 +8,9 @@ from importlib.metadata import version
 import jinja2
 import numpy as np
 
-from analysis.report.drawing import Drawn
-from analysis.report.types import Chart, Extras, Line, Numbers, Report, Row
-
-MAX_POINTS = 400  # of a curve on the page
+from analysis.report.drawing import Drawn, dodged, error_bar_points
+from analysis.report.latex import latex_text
+from analysis.report.types import Chart, Extras, Numbers, Report, Row
 
 
 def rounded(values: Numbers) -> list[float | None]:
@@ -19,22 +18,16 @@ def rounded(values: Numbers) -> list[float | None]:
     return np.where(np.isfinite(numbers), numbers, np.array(None)).tolist()
 
 
-def _line_object(line: Line, log_x: bool) -> Row:
-    count = len(line.x)
-    points = np.arange(count)
-    if count > MAX_POINTS:  # a logarithmic axis gives its first points most of the room
-        points = (
-            np.unique((np.geomspace if log_x else np.linspace)(1, count, MAX_POINTS).round().astype(int)) - 1
-        )
-    arrays = {key: np.asarray(getattr(line, key)) for key in ("x", "y", "low", "high")}
-    return line._asdict() | {key: rounded(own[points] if len(own) else own) for key, own in arrays.items()}
-
-
 def _chart_object(chart: Chart) -> Row:
-    panels = [
-        {"title": title, "lines": [_line_object(line, chart.log_x) for line in lines]}
-        for title, lines in chart.panels.items()
-    ]
+    panels = []
+    for title, lines in chart.panels.items():
+        objects = []
+        for line, moved, bars in zip(lines, dodged(lines), error_bar_points(lines, chart.log_x), strict=True):
+            arrays = {key: rounded(getattr(line, key)) for key in ("x", "y", "low", "high")}
+            if moved is not line:
+                arrays["drawnX"] = rounded(moved.x)
+            objects.append(line._asdict() | arrays | {"bars": bars})
+        panels.append({"title": title, "lines": objects})
     return chart._asdict() | {"panels": panels}
 
 
@@ -45,15 +38,23 @@ def page_text(report: Report, extras: Extras, drawn: Sequence[Drawn], files: Seq
         from plotly.offline import get_plotlyjs
 
         library = get_plotlyjs()
+    table = extras.table
+    if table is None:
+        table = next((table for table in extras.section_tables() if table.rows), None)
+    sections = {
+        name: [part for part in parts if part is not table] for name, parts in extras.sections.items()
+    }
     nested = {key: value for key, value in report.settings.items() if isinstance(value, dict | list)}
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("analysis.report"), autoescape=True, undefined=jinja2.StrictUndefined
     )
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
+    environment.filters["latex"] = lambda table: latex_text(table).encode(errors="replace")
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment.get_template("report.html").render(
         report=report,
-        sections={name: own for name, own in extras.sections.items() if own},
+        table=table,
+        sections=sections,
         figures=drawn,
         files=files,
         data={"charts": charts, "table": extras.facts},

@@ -1,19 +1,61 @@
-const { steps, facts, kinds, unit, percent } = data.table;
+const { steps, curveSteps, hasPicks, facts, kinds, unit, percent } = data.table;
+const TIE = -1, UNSCORED = -2;
 const byId = (id) => document.getElementById(id);
 const numbers = (values) => values.map((value) => make("td", { class: "number" }, written(value, percent)));
 const folded = (text) => text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase();
 
-function detail(fact) {
-  const common = { low: [], high: [], marker: "o", dash: "-", role: "" };
-  const lines = fact.curves.map(([kind, y]) => ({ ...common, name: kinds[kind][0], colour: kinds[kind][1], x: steps, y }));
-  const floor = Math.min(...lines.flatMap((line) => line.y).filter((value) => value !== null));
+function factChart(fact) {
+  const common = { low: [], high: [], bars: null, marker: "o", dash: "-", role: "" };
+  const lines = fact.curves.map(([kind, y]) => ({ ...common, name: kinds[kind][0], colour: kinds[kind][1], x: curveSteps, y }));
+  const floor = lines.flatMap((line) => line.y).reduce((least, value) => Math.min(least, value ?? Infinity), Infinity);
   const marks = { name: "", role: "injection", marker: "|", dash: "", colour: "#777777", x: fact.injections, y: fact.injections.map(() => floor) };
   if (marks.x.length) lines.push({ ...common, ...marks });
-  const chart = chartNode({ panels: [{ title: "", lines }], x_label: "step", y_label: unit, percent, rows: [] });
+  return chartNode({ panels: [{ title: "", lines }], x_label: "step", y_label: unit, percent, rows: [] });
+}
+
+function choiceNodes([, , target, choices], pick) {
+  if (!choices.length) return [];
+  const nodes = choices.map((choice) => make("span", { class: "choice" }, choice));
+  if (pick === TIE) return [...nodes, make("i", {}, "a tie, which counts as wrong")];
+  if (pick === UNSCORED) return [...nodes, make("i", {}, "not scored")];
+  nodes[pick].classList.add(choices[pick].trim() === target.trim() ? "right" : "wrong");
+  return nodes;
+}
+
+// Fills one list a probe with its choices at the step that the slider is on.
+function stepSlider(fact, lists) {
+  const bytes = Uint8Array.from(atob(fact.picks), (letter) => letter.charCodeAt(0));
+  const inflated = new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"))).arrayBuffer();
+  const last = steps.length - 1, label = make("output", {});
+  const slider = make("input", { type: "range", max: last, value: last, "aria-label": "Scored step" });
+  async function show() {
+    const picks = new Int16Array(await inflated), row = slider.valueAsNumber; // (probes, steps)
+    fact.probes.forEach((probe, i) => lists[i].replaceChildren(...choiceNodes(probe, picks[i * steps.length + row])));
+    label.textContent = `Picked at step ${steps[row]}`;
+  }
+  // A finger cannot hit one of thousands of steps.
+  function nudge(by, sign, name) {
+    const button = make("button", { "aria-label": name }, sign);
+    button.addEventListener("click", () => {
+      slider.stepUp(by);
+      show();
+    });
+    return button;
+  }
+  slider.addEventListener("input", show);
+  show();
+  return make("div", { class: "slider" }, label, nudge(-1, "‹", "Earlier step"), slider, nudge(1, "›", "Later step"));
+}
+
+function detail(fact) {
+  const lists = fact.probes.map(() => make("div", { class: "choices" }));
   const head = make("tr", {}, ...["kind", "probe", "first", "last"].map((name) => make("th", { class: name === "probe" ? "text" : "" }, name)));
-  const probes = fact.probes.map(([kind, input, target, ...values]) =>
-    make("tr", {}, make("td", {}, kind), make("td", { class: "text" }, `${input} `, make("b", {}, target)), ...numbers(values)));
-  return make("tr", { class: "detail" }, make("td", { colspan: COLUMNS.length }, chart, make("table", {}, make("tbody", {}, head, ...probes))));
+  const probes = fact.probes.map(([kind, input, target, , ends], i) =>
+    make("tr", {}, make("td", {}, kind), make("td", { class: "text" }, `${input} `, make("b", {}, target), lists[i]), ...numbers(ends)));
+  const cell = make("td", { colspan: COLUMNS.length }, factChart(fact));
+  if (hasPicks && fact.probes.some(([, , , choices]) => choices.length)) cell.append(stepSlider(fact, lists));
+  cell.append(make("table", {}, make("tbody", {}, head, ...probes)));
+  return make("tr", { class: "detail" }, cell);
 }
 
 const COLUMNS = ["fact", "arm", "first", "last", "change", "text"];
@@ -57,6 +99,7 @@ function filter() {
   }
   byId("count").textContent = `${entries.filter((entry) => !entry.row.hidden).length} of ${entries.length} facts`;
 }
-for (const arm of new Set(facts.map((fact) => fact.arm).filter(Boolean))) byId("arm").append(make("option", { value: arm }, arm));
 for (const id of ["search", "arm"]) byId(id).addEventListener("input", filter);
+// After Back, the browser refills the fields once the page has loaded, and sends no input event.
+addEventListener("pageshow", () => setTimeout(filter));
 filter();
