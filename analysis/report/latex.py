@@ -50,7 +50,9 @@ def _row(cells: Sequence[str], width: int) -> tuple[str, int]:
     for cell in cells:
         # An interval stays on one line. `escape` turns its no-break space into a space again.
         cell = re.sub(r"(\[\S+,) ", "\\1\N{NO-BREAK SPACE}", cell)
-        lines = textwrap.wrap(cell, width, break_on_hyphens=False)
+        # Only a run of letters that is too long to be a word or an interval is cut.
+        words = [len(word) for word in cell.split(" ") if len(word) <= 32]
+        lines = textwrap.wrap(cell, max([width, *words]), break_on_hyphens=False)
         text = r"\\".join(map(escape, lines))
         if len(lines) > 1:
             text = r"\begin{tabular}[t]{@{}l@{}}" + text + r"\end{tabular}"

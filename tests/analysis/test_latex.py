@@ -42,13 +42,14 @@ def test_odd_long_and_wide_tables_fit_a_page(tmp_path, options):
         Table(
             "Wide",
             ["a heading of some length"] * 9,
-            [[f"row{n}", *["-12.3 [-45.6, 78.9]"] * 8] for n in range(100)],
+            [[f"row{n}", *["-12.3 [-1245.678, 78.901]"] * 8] for n in range(100)],
             note,
         ),
         Table("Texts", ["text"], [["Many words. " * 40], ["x" * 500]] * 5),
     ]
     texts = [latex_text(table) for table in tables]
     assert re.findall(r"row(\d+)", texts[2]) == [str(n) for n in range(100)]
+    assert texts[2].count("1245.678, 78.901") == 800
     assert_compiles_and_fits(texts, tmp_path, options)
 
 

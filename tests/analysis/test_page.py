@@ -41,6 +41,11 @@ LINES = [
     landmark(ARMS[0], PALETTE[0]),
     landmark(ARMS[1], PALETTE[1]),
 ]
+WIDE = Table(
+    "Wide",
+    ["arm", "kind", *["at the end"] * 7],
+    [["paraphrase", "memorization", *["-56.2 [-36.1, 74.0]"] * 7]],
+)
 CHART = Chart({"memorization": LINES}, "step", "gain")
 
 
@@ -68,7 +73,7 @@ def built_page(tmp_path_factory):
     extras = Extras(
         {
             "Empty": [Table("Shown", ["a"], [["1 [0, 2]"]], name="shown")],
-            "More": [Table("Folded", ["b"], [[MARKUP]])],
+            "More": [WIDE],
         },
         [Plot("none", "", lambda: None), Plot("curves", "", lambda: CHART), Plot("rows", "", lambda: forest)],
         {"numbers": [{"a": 1}]},
@@ -149,6 +154,17 @@ def test_it_shows_verdicts_findings_one_figure_and_one_table_and_folds_the_rest(
     assert tab.locator(".js-plotly-plot").count() == 1
     tab.click("#more-figures summary")
     assert hover(settled(tab), tab.locator("#figure-rows .point").last) == [ARMS[1], " 4.00 [3.00, 5.00]"]
+
+
+def test_a_wide_table_fits_any_window_and_breaks_no_word(visit, built_page):
+    tab = visit(built_page)
+    tab.click("#more summary")
+    lines = "(cell) => { const all = new Range(); all.selectNodeContents(cell); return all.getClientRects().length; }"
+    for width, media in [(1000, "screen"), (720, "screen"), (390, "screen"), (680, "print")]:
+        tab.set_viewport_size({"width": width, "height": 800})
+        tab.emulate_media(media=media)
+        assert settled(tab).evaluate(CUT_OFF) == []
+        assert tab.locator("#more td").nth(1).evaluate(lines) == 1
 
 
 def test_every_link_gives_its_file_from_the_page_alone(visit, built_page):
