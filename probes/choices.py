@@ -10,6 +10,7 @@ from fictional_knowledge.schema import Probe
 from probes.log.types import ProbeLog
 
 FEWEST_TO_CALIBRATE = 4
+TIE, UNSCORED = -1, -2  # in place of a choice's number; the report's facts.js has the same
 
 
 class Choices:
@@ -35,14 +36,15 @@ class Choices:
         right, best = sums[..., self._right], np.maximum.reduceat(sums[..., self._wrong], self._starts, -1)
         return self._by_probe(np.where(np.isnan(right) | np.isnan(best), np.nan, right > best))
 
-    def picked(self, sums: np.ndarray) -> np.ndarray:
-        """Return (probes,) from one row of `sums`: the place of each probe's highest choice, or -1 for none."""
-        places = np.full(len(self.offsets) - 1, -1)
-        for probe in self._asked:
-            own = sums[self.offsets[probe] : self.offsets[probe + 1]]
-            if np.count_nonzero(own == own.max()) == 1:  # not a tie, and no score is missing
-                places[probe] = own.argmax()
-        return places
+    def picks(self, sums: np.ndarray) -> np.ndarray:
+        """Return (rows, probes) from (rows, choices): the number of each probe's likeliest choice."""
+        picks = np.full((len(sums), len(self.offsets) - 1), UNSCORED, np.int16)
+        for probe in np.flatnonzero(np.diff(self.offsets)):
+            own = sums[:, self.offsets[probe] : self.offsets[probe + 1]]
+            best = own.max(1, keepdims=True)
+            picks[:, probe] = np.where((own == best).sum(1) > 1, TIE, own.argmax(1))
+            picks[np.isnan(best[:, 0]), probe] = UNSCORED
+        return picks
 
     def _by_probe(self, values: np.ndarray) -> np.ndarray:
         full = np.full((*values.shape[:-1], len(self.offsets) - 1), np.nan)

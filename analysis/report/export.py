@@ -237,10 +237,12 @@ def probe_rows(result: Analysis) -> list[Row]:
         for name in measured if group.per_probe else ():
             for column, value in zip(group.per_probe["column"], group.per_probe[name].tolist(), strict=True):
                 rows[column][name] = value
-    for name, step in {"initial_pick": 0, "final_pick": -1}.items() if log.choice_logprob is not None else ():
-        places = Choices(log.probes).picked(np.asarray(log.choice_logprob)[step])
-        for row, probe, place in zip(rows, log.probes, places, strict=True):
-            row[name] = probe.choices[place] if place >= 0 else None
+    if log.choice_logprob is not None:
+        picks = Choices(log.probes).picks(log.choice_logprob[[0, -1]]).T  # (probes, 2)
+        for row, probe, own in zip(rows, log.probes, picks, strict=True):
+            row["initial_pick"], row["final_pick"] = (
+                probe.choices[pick] if pick >= 0 else None for pick in own
+            )
     return rows
 
 

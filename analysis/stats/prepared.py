@@ -75,7 +75,7 @@ class PreparedLog(Design):
             self._columns[probe.kind][probe.fact].append(column)
         self._probed = set(self.owners.tolist())
         super().__init__(log.arms, log.injections, log.steps, self._probed, settings.for_log(log.meta))
-        self.notices = [item if isinstance(item, Notice) else Notice("stored", item) for item in log.warnings]
+        self.notices = [item if isinstance(item, Notice) else Notice("other", item) for item in log.warnings]
         self._offsets = Choices(log.probes).offsets
         self._resamplers: dict[tuple, tuple[Resampler, bool]] = {}
         self._cells: dict[Measure, list[Cell]] = {}

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from fictional_knowledge.schema import Probe
+from probes.log.notices import Notice
 
 # A `watch` arm holds the facts with no passage. They are never injected, and are no controls either.
 Regime = Literal["duplicate", "paraphrase", "once", "control", "watch"]
@@ -77,7 +78,7 @@ class ProbeLog:
     passages: tuple[str, ...] = ()  # by fact number; empty where the log has no text
     train: dict[str, np.ndarray] = field(default_factory=dict)  # step, loss, background_loss, lr, grad_norm
     meta: dict[str, Any] = field(default_factory=dict)  # see docs/log-format.md
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Notice, ...] = ()
     measurements: dict[str, Series] = field(default_factory=dict)
     # By target token, where the log has them: probe i owns the columns offsets[i]:offsets[i + 1].
     offsets: np.ndarray | None = None  # (probes + 1,)
