@@ -4,6 +4,8 @@ python -m benchmarks.analyze speed [--log RELEASED.json] [--steps 2500]
 python -m benchmarks.analyze scaling [--steps 200]
 python -m benchmarks.analyze coverage [--sizes 6/6 40/10] [--runs 200]
 python -m benchmarks.analyze measures [--sizes 6/6 40/10] [--runs 200]
+python -m benchmarks.analyze claims [--sizes 6/6 40/10] [--runs 200]
+python -m benchmarks.analyze dealt --logs DEMO... [--runs 200]
 python -m benchmarks.analyze knowing [--sizes 6/6 40/10] [--runs 200]
 python -m benchmarks.analyze doses [--runs 200] [--table ACCURACY.csv]
 python -m benchmarks.analyze arms
@@ -21,13 +23,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from analysis.stats.summary import summarize
 
 from analysis import analyze as analyze_log
-from analysis import find_thresholds
-from analysis.stats.curves import fact_values, mean_curves
+from analysis import find_thresholds, to_frames
+from analysis.report.builders import run_report
 from fictional_knowledge.schema import PAPER_KINDS
-from tests.analysis import simulation
+from probes import read_log
+from tests.analysis import redealing, simulation
 from tests.analysis.planted import Planted, planted_log
 
 LOAD = (
@@ -99,7 +101,7 @@ def analyze(path: Path, options: list[str]) -> Cost:
 
 def print_shares(found: dict[str, dict[str, float]]) -> None:
     print(f"{'facts an arm / controls':45}", *(f"{title:>15}" for title in found))
-    for name in next(iter(found.values())):
+    for name in dict.fromkeys(name for shares in found.values() for name in shares):
         print(f"{name:45}", *(f"{shares.get(name, np.nan):15.1%}" for shares in found.values()))
 
 
@@ -114,6 +116,18 @@ def doses(runs: int, table: Path | None) -> None:
             )
 
 
+def dealt(paths: list[str], deals: int) -> None:
+    logs = [read_log(path, tokens=False) for path in paths]
+    trained, controls = (redealing.coverage(own, deals) for own in (logs, map(redealing.controls_only, logs)))
+    print(f"{'coverage (width over the noise)':32} {'trained arms':>15} {'controls alone':>15}")
+    for key in trained:
+        print(
+            f"{', '.join(key):32}",
+            *(f"{own[key][0]:8.1%} ({own[key][1]:.2f})" for own in (trained, controls)),
+        )
+    print(f"reports with a false claim: {redealing.false_claims(logs, deals // 2):.1%}")
+
+
 def many_arms(steps: int) -> None:
     """Forty arms of 8 facts, each with its own interval."""
     arms = (Planted(f"every-{gap}", steps=tuple(range(0, 5 * gap, gap)), gain=0.5) for gap in range(5, 45))
@@ -123,7 +137,7 @@ def many_arms(steps: int) -> None:
     print(
         f"analyze: {time.process_time() - start:.1f} s of processor time, {len(result.contrasts):,} contrasts"
     )
-    for work in (summarize, mean_curves, fact_values, find_thresholds):
+    for work in (run_report, to_frames, find_thresholds):
         start = time.process_time()
         work(result)
         print(f"{work.__name__}: {time.process_time() - start:.1f} s")
@@ -132,9 +146,11 @@ def many_arms(steps: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
-        "what", choices=["speed", "scaling", "coverage", "measures", "knowing", "doses", "arms"]
+        "what",
+        choices=["speed", "scaling", "coverage", "measures", "claims", "dealt", "knowing", "doses", "arms"],
     )
     parser.add_argument("--log", type=Path, help="a released per-step JSON; by default one is simulated")
+    parser.add_argument("--logs", nargs="+", help="runs on biographies, whose answers are dealt again")
     parser.add_argument("--steps", type=int)
     parser.add_argument("--sizes", nargs="+", default=["6/6", "40/10"], help="facts an arm / control facts")
     parser.add_argument("--runs", type=int, default=200)
@@ -160,6 +176,10 @@ def main() -> None:
             many_arms(args.steps or 400)
         elif args.what == "doses":
             doses(args.runs, args.table)
+        elif args.what == "dealt":
+            dealt(args.logs, args.runs)
+        elif args.what == "claims":
+            print_shares({size: simulation.false_claims(*own, args.runs) for size, own in sizes.items()})
         elif args.what == "knowing":
             pools = [(size, seeds) for size in sizes for seeds in (1, 3)]
             print_shares(
@@ -173,10 +193,13 @@ def main() -> None:
                 {size: simulation.coverage(*own, args.runs, thresholds=True) for size, own in sizes.items()}
             )
         else:
-            cases = [(world, size) for world in simulation.QUIZ_WORLDS for size in sizes]
-            print_shares(
-                {f"{w} {size}": simulation.quiz_coverage(*sizes[size], args.runs, w) for w, size in cases}
-            )
+            for world in simulation.QUIZ_WORLDS:
+                own = (
+                    {"8/16": (8, 16), "32/16": (32, 16)} if world == "balanced" else sizes
+                )  # whole pools of 8
+                print_shares(
+                    {f"{world} {s}": simulation.quiz_coverage(*own[s], args.runs, world) for s in own}
+                )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 # How often must a fact appear to be learned? Four arms see a fact 3 times, at intervals from 16 to 256 steps.
 #   factcurve facts generate --backend template -n 84 --out template-facts.json
 #   factcurve run interval-sweep.yaml
-#   factcurve threshold runs/interval-sweep --gain 2
+#   factcurve threshold runs/interval-sweep --measure logprob --gain 2
 out: runs/interval-sweep
 seed: 1
 model: {name: EleutherAI/pythia-14m, revision: step3000}

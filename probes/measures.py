@@ -32,7 +32,7 @@ class Measure:
     jumps: bool = False  # one encounter makes a visible step; other measures build up over many
 
     # What belongs to the answer alone can be estimated from the wrong choices, if this gives the value that
-    # each choice would have as the answer: (..., choices) summed log probabilities to (..., choices).
+    # each choice would have as the answer: from summed log probabilities, both (rows, probes, choices).
     of_each_choice: Callable[[np.ndarray], np.ndarray] | None = None
     cancels_answer: bool = False  # the measure has taken that out already
 
@@ -123,6 +123,7 @@ CALIBRATED = Measure(
     needs="choices",
     is_share=True,
     ceiling=1,
+    of_each_choice=lambda sums: _wins(sums - sums.mean(-2, keepdims=True)),
     cancels_answer=True,
     strictness=MARGIN.strictness,
     undermined_by=MARGIN.undermined_by,

@@ -285,5 +285,6 @@ def _held_out(result: Analysis) -> Iterator[str]:
     if (loss := result.held_out_loss) and loss["last_step"] > loss["first_step"]:
         yield (
             f"The held-out loss went from {loss['start']:.3f} to {loss['end']:.3f} nats per token between steps "
-            f"{loss['first_step']:,} and {loss['last_step']:,}. It is measured on one fixed text, so it has no interval."
+            f"{loss['first_step']:,} and {loss['last_step']:,}. It is measured on one fixed text, so it has no "
+            "interval."
         )

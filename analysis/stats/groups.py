@@ -43,9 +43,7 @@ def _group(prepared: PreparedLog, cell: Cell) -> Group:
             found["final_gain"] = cell.compared.gain(cell.final_changes(cell.compared))
     if measure.needs == "ranks" and prepared.log.first_rank is not None:
         found |= _median_ranks(probes, prepared.log.first_rank[:, probes.columns])
-    chances = [
-        1 / len(prepared.log.probes[column].choices) for column in probes.columns if measure.has_chance
-    ]
+    counts = [len(prepared.log.probes[column].choices) for column in probes.columns]
     group = Group(
         timing.arm.name,
         timing.arm.regime,
@@ -54,7 +52,7 @@ def _group(prepared: PreparedLog, cell: Cell) -> Group:
         found,
         facts=probes.facts,
         probes=len(probes.owners),
-        chance=float(np.mean(chances)) if chances else math.nan,
+        chance=float(np.mean(1 / np.array(counts))) if measure.has_chance and all(counts) else math.nan,
         undermined=prepared.undermined(measure, cell.kind),
     )
     if not prepared.is_injected(timing):
@@ -133,22 +131,30 @@ def with_paper_metrics(
     on_controls: dict[tuple, Metrics] = {}  # by kind and timing, which arms often share
     for cell, group in track(pairs, "Measuring") if len(prepared.timings) > MANY_ARMS else pairs:
         if not measure.is_share:
-            group = _with_maxima(group, prepared, cell, on_controls)
+            # One control corrects nothing, but still shows what noise and drift give.
+            controls = cell.controls or prepared.probes(prepared.controls, cell.kind, measure, mask)
+            group = _with_maxima(group, prepared, cell, controls, on_controls)
         elif not group.peak_read_at:
             group = replace(group, notes=(UNCORRECTED,))
         yield replace(group, notes=(*group.notes, *final_gain_notes(cell.timing)))
 
 
-def _with_maxima(group: Group, prepared: PreparedLog, cell: Cell, on_controls: dict[tuple, Metrics]) -> Group:
+def _with_maxima(
+    group: Group,
+    prepared: PreparedLog,
+    cell: Cell,
+    controls: Probes | None,
+    on_controls: dict[tuple, Metrics],
+) -> Group:
     timing, index, fence = cell.timing, prepared.index, prepared.settings.fence
     t, range_notes = prepared.fit_range(timing)
     values = raw.measure(cell.probes, cell.schedules, timing, index, t)
     metrics = {"raw": raw.summarise(values, t, cell.probes.resampler, fence)}
-    if cell.controls:
+    if controls:
         key = (cell.kind, timing.at.shape, *(x.tobytes() for x in (timing.at, np.unique(cell.schedules), t)))
         if key not in on_controls:
-            measured = raw.measure_controls(cell.controls, cell.schedules, timing, index, t)
-            on_controls[key] = _no_intercept(raw.summarise(measured, t, cell.controls.resampler, fence))
+            measured = raw.measure_controls(controls, cell.schedules, timing, index, t)
+            on_controls[key] = _no_intercept(raw.summarise(measured, t, controls.resampler, fence))
         metrics["control"] = on_controls[key]
     peak_step = None
     if cell.cross_fit and cell.cross_fit.controls:

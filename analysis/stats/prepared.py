@@ -172,7 +172,7 @@ class PreparedLog(Design):
     def unadjusted(self, cell: Cell) -> Compared:
         """For the values of single facts, which stay as they were logged."""
         controls = self.probes(self.controls, cell.kind, cell.measure)
-        controls = controls and replace(controls, series=controls.scores)
+        controls = replace(controls, series=controls.scores) if controls and controls.facts > 1 else None
         return Compared(replace(cell.probes, series=cell.probes.scores), controls, self.index)
 
     def log_warnings(self, measure: Measure) -> list[Notice]:

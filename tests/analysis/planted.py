@@ -114,6 +114,7 @@ def quiz_log(
     spread=0.0,
     balanced=False,
     foils=1,
+    popularity=0.5,
 ):
     """Every probe chooses among `pool` values, and the score of an input with a value is a sum of:
 
@@ -133,9 +134,8 @@ def quiz_log(
         if balanced:
             targets[own] = np.transpose([rng.permutation(len(own)) % pool for _ in range(probes)])
     targets, grown = targets.ravel(), np.sqrt(log.steps / last)[:, None]
-    popularity = np.random.default_rng(7).normal(1, 0.5, (probes, pool))[
-        each % probes
-    ]  # alike for every seed
+    # It is alike for every seed.
+    popularity = np.random.default_rng(7).normal(1, popularity, (probes, pool))[each % probes]
     by_input = inputs * (rng.standard_normal(len(each)) + 0.5 * rng.standard_normal(facts)[owners])
     table = -12 + grown[..., None] * (popularity + by_input[:, None])  # (rows, probes, pool)
     table += familiar[:, owners, None] + known[:, owners, None] * np.where(

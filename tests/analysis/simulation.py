@@ -4,10 +4,11 @@ from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
-from analysis.stats.summary import summarize
 
-from analysis import Estimate, Settings, analyze, find_thresholds
-from analysis.stats.doses import find_doses, fit_hill
+from analysis import Estimate, Settings, analyze, compare, find_thresholds
+from analysis.stats.doses import fit_hill
+from analysis.stats.run import remeasure
+from probes.measures import MEASURES
 from tests.analysis import knowing
 from tests.analysis.planted import Planted, planted_log, quiz_log, scheduled_log
 
@@ -82,38 +83,60 @@ QUIZ_WORLDS = {
     "mixed": {"inputs": 0.4, "rivalry": 0.3},
     "inputs": {"inputs": 0.8},
     "rivalry": {"rivalry": 1.0},
+    "balanced": {"inputs": 0.4, "rivalry": 0.3, "balanced": True, "popularity": 1.5},
 }
+QUIZ_MEASURES = {"mixed": ("specific", "margin", "accuracy"), "balanced": ("logprob", "margin", "accuracy")}
 
 
-def measure_quiz(facts, controls, seed, resamples, world, measures):
-    log = quiz_log(Planted(facts=facts, gain=2.0), controls=controls, seed=seed, **QUIZ | world)
-    settings, found = Settings(window=10, resamples=resamples, seed=seed), {}
-    for name in measures:
-        result = analyze(log, replace(settings, measure=name))
-        metrics = ("final_gain", "lost")
-        metrics += () if name == "accuracy" else ("corrected_effectivity", "corrected_decay_constant")
-        found |= {f"{name}: {metric}": result.groups[0].get(metric) for metric in metrics}
-    summary = summarize(result)
-    untied = replace(
-        log, foils=None, measures={"specific": log.measures["specific"]}, greedy=None, first_rank=None
+def measure_quiz(facts, controls, seed, resamples, world):
+    log = quiz_log(Planted(facts=facts, gain=2.0), controls=controls, seed=seed, **QUIZ | QUIZ_WORLDS[world])
+    result = analyze(
+        replace(log, greedy=None), Settings(window=10, resamples=resamples, seed=seed, measure="accuracy")
     )
-    untied = summarize(replace(result, log=untied, settings=settings))
-    found |= {f"{name}: final level": summary.outcome("once", "memorization", name).end for name in measures}
-    return found | {
-        "specific: share": summary.shares[0].share,
-        "specific: final_gain, ties ignored": untied.shares[0].specific,
-    }
+    found = {"specific: share": result.shares[0].share}
+    for name in QUIZ_MEASURES.get(world, ["specific"]):
+        (group,) = remeasure(result, MEASURES[name]).groups
+        statistics = ("final_gain", "end", "lost", "corrected_effectivity", "corrected_decay_constant")
+        found |= {
+            f"{name}: {statistic}": group.get(statistic)
+            for statistic in statistics
+            if statistic in group.estimates
+        }
+    return found
 
 
 def quiz_coverage(facts, controls, runs, world, resamples=1000, population=4000):
-    """The truth is what very many facts give. Only the specific measure differs in how the worlds tie facts."""
-    world, measures = QUIZ_WORLDS[world], ("specific", "margin", "accuracy")[: 3 if world == "mixed" else 1]
-    truth = measure_quiz(population, population, 10**6, 200, world, measures)
-    seen = defaultdict(list)
+    """The truth is what very many facts give."""
+    truth, seen = measure_quiz(population, population, 10**6, 200, world), defaultdict(list)
     for seed in range(runs):
-        for name, item in measure_quiz(facts, controls, seed, resamples, world, measures).items():
+        for name, item in measure_quiz(facts, controls, seed, resamples, world).items():
             seen[name].append(item)
     return _shares(seen, {name: item.value for name, item in truth.items()})
+
+
+def false_claims(facts, controls, runs, resamples=1000):
+    """The share of reports with a false claim, where nothing is learned, or where nothing differs or is forgotten."""
+    settings, wrong = Settings(window=5, resamples=resamples), defaultdict(list)
+    world = {
+        "controls": controls,
+        "last": 16,
+        "probes": 2,
+        "kinds": "abc",
+        "noise": 0.1,
+        "walk": 0.03,
+        "spread": 0.3,
+    }
+    arms = [Planted(name, facts, decay=0, peak=2) for name in "xyz"]
+    for seed in range(runs):
+        nothing = analyze(planted_log(*(replace(arm, gain=0) for arm in arms), seed=seed, **world), settings)
+        wrong["nothing is learned"].append(any(verdict.rose for verdict in nothing.verdicts))
+        same = analyze(planted_log(*arms, seed=seed, **world), settings)
+        differ = any(same.test.sign(item.difference) for item in same.claims.differences)
+        wrong["identical arms, no forgetting"].append(differ or any(v.forgetting for v in same.verdicts))
+        found = compare([analyze(planted_log(arms[0], seed=[seed, n], **world), settings) for n in range(3)])
+        forgets = any(verdict.forgetting for own in found.verdicts.values() for verdict in own)
+        wrong["three runs compared"].append(bool(found.clear_differences) or forgets)
+    return {name: float(np.mean(own)) for name, own in wrong.items()}
 
 
 def knowing_coverage(facts, controls, seeds, runs):
@@ -159,7 +182,7 @@ def dose_coverage(facts, runs):
         result = analyze(
             replace(log, steps=log.steps[[0, -1]], logprob=log.logprob[[0, -1]]), Settings(seed=seed)
         )
-        seen["copies needed"].append(find_doses(result, hill(6))[0].needed)
+        seen["copies needed"].append(replace(result, level=hill(6)).doses[0].needed)
     return _shares(seen, {"copies needed": 6})
 
 

@@ -6,11 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from analysis import Settings, analyze, compare, find_thresholds
+from analysis import Estimate, Settings, analyze, compare, find_thresholds
 from analysis.report.builders import comparison_report, run_report, threshold_report
 from analysis.report.wording import amounts, interval
-from analysis.stats.results import Estimate
+from fictional_knowledge import InputError
+from probes.log.notices import Notice
 from probes.log.types import EVAL_LOSS, Arm, Series
+from probes.measures import MEASURES
 from tests.analysis.planted import Planted, planted_log, quiz_log
 
 SLOW = Planted("slow", steps=tuple(range(0, 100, 10)), gain=0.3, decay=0.1)
@@ -36,103 +38,93 @@ def numbers(sentence):
     return [float(value) for value, _, _ in re.findall(NUMBER, sentence)]
 
 
-@pytest.mark.parametrize("arms", [(SLOW, QUICK), (QUICK, SLOW)])
-def test_a_slow_learner_that_ends_highest_is_the_winner(arms):
-    first, familiarity, encounter, forgetting, limits = findings(
-        planted_log(*arms, last=150, noise=0.02, drift=0.01)
-    )
+def verdicts(log, **settings):
+    rows = run_report(analysed(log, **settings)).data["verdicts"]
+    return {
+        row["arm"]: (row["measure"], row["learned"], row["kept"], row["forgetting"], row["likelier"])
+        for row in rows
+    }
+
+
+@pytest.fixture(scope="module")
+def quiz():
+    """Every injected arm's targets gain 2 nats after any input, and the planted gain after their own."""
+    arms = [("stays", 2, 0), ("fades", 2, 0.3), ("gone", 2, 0.9), ("familiar", 0, 0)]
+    return quiz_log(*(Planted(name, 16, gain=g, decay=d) for name, g, d in arms), noise=0.2, balanced=True)
+
+
+@pytest.mark.parametrize("measure", MEASURES)
+def test_verdicts_use_the_strictest_evidence_whatever_the_measure(quiz, measure):
+    assert verdicts(quiz, measure=measure) == {
+        "stays": ("margin", True, True, False, True),
+        "fades": ("margin", True, True, True, True),
+        "gone": ("margin", True, False, True, True),
+        "familiar": ("margin", False, False, None, True),
+    }
+
+
+def test_the_grid_the_sentences_and_the_evidence_agree(quiz):
+    report = run_report(analysed(quiz))
+    cells = ["learned, kept", "learned, kept, forgetting", "learned, forgetting", "only likelier"]
+    assert [row[1] for row in report.verdicts.rows] == cells
+    learned, familiar, differ, lost, missed = report.findings
     assert (
-        first.startswith("The arm 'slow' knows most at the end") and "ahead of the next arm, 'quick'" in first
+        learned.startswith("The arms 'stays', 'fades' and 'gone' learned") and min(numbers(learned)[:3]) > 80
     )
-    assert numbers(first) == pytest.approx([SLOW.curve(150), SLOW.curve(150) - QUICK.curve(150)], abs=0.03)
-    assert "include familiarity" in familiarity
-    assert encounter.startswith("One encounter adds") and numbers(encounter) == pytest.approx([0.3], abs=0.05)
-    assert forgetting.startswith("Forgetting was detected in 2 of 2 groups") and numbers(forgetting)[0] > 0
-    assert "too short to say when a gain is gone" in limits and "8 facts" in limits
-
-
-def test_a_mean_over_kinds_hides_no_gain_and_no_other_winner():
-    arms = replace(QUICK, decay=0), Planted("other", gain=0)
-    log = planted_log(*arms, last=30, noise=0.01, kinds=("a", "b"))
-    by_probe = log.logprob.reshape(31, 24, 2, 5)
-    by_probe[1:, 8:16, 1] += 1
-    first, second = findings(log)[:2]
-    assert "'quick' knows most" in first and second.endswith("ends higher: 'other' on b probes.")
-    by_probe[1:, :16, 1] -= 4
-    assert "'quick' knows most" in (first := findings(log)[0]) and "on a probes" in first
-
-
-def test_equal_arms_have_no_winner():
-    first = findings(planted_log(SLOW, replace(SLOW, name="twin"), last=120, noise=0.02, spread=0.3))[0]
-    assert "knows most" not in first and "not clearly ahead of" in first
-
-
-def test_pure_noise_shows_nothing():
-    arms = [Planted(f"arm {n}", steps=(0, 10 + n), gain=0) for n in range(3)]
-    runs = [findings(planted_log(*arms, last=60, noise=0.1, walk=0.02, seed=seed)) for seed in range(10)]
-    for words in (
-        "No arm ends clearly above the controls",
-        "cannot be told from noise",
-        "could not be measured",
-    ):
-        assert sum(words in " ".join(own) for own in runs) >= 8, words
-
-
-def test_a_gain_that_stays_is_not_called_forgotten_and_one_that_goes_is_not_called_kept():
-    kept = findings(planted_log(Planted(decay=0), last=100, noise=0.02))
-    assert "ends with a gain" in kept[0] and only(kept, "No forgetting was detected")
-    gone = findings(planted_log(Planted(decay=0.7), last=100, noise=0.02))
-    assert gone[0].startswith("No arm ends clearly above") and only(gone, "One encounter adds")
-    assert only(gone, "Forgetting was detected in 1 of 1 group")
-
-
-def test_without_controls_no_gain_is_called_net():
-    sentences = findings(planted_log(QUICK, controls=0, last=60, drift=0.01, noise=0.01))
-    assert "no controls" in sentences[0] and "may be drift and noise" in only(sentences, "One encounter")
-
-
-def test_knowledge_is_told_from_familiarity():
-    """An injected arm's targets gain 2 nats after any input, and the planted gain after their own."""
-    learned = Planted("learned", facts=16, gain=2, decay=0)
-    report = run_report(analysed(quiz_log(learned, noise=0.2, balanced=True)))
-    assert report.findings[1].startswith("Knowledge shows")
-    assert numbers(report.findings[1]) == pytest.approx([2, 50, 2], rel=0.15)
-    arm, controls = numbers(answers := only(report.findings, "Accuracy on"))
-    assert arm > 80 > 30 > controls and answers.endswith("Chance is 12.5%.")
-    assert "include familiarity" not in " ".join([*report.findings, *report.warnings])
-    sentences = findings(quiz_log(replace(learned, gain=0), noise=0.2, balanced=True))
-    assert sentences[1].startswith("No knowledge clearly shows") and "knows" not in sentences[0]
-
-
-def test_a_specific_gain_on_one_kind_names_that_kind():
-    arms = [Planted(f"x{n}", 8, tuple(range(0, 2 * n, 2)), decay=0, regime="duplicate") for n in (2, 4)]
-    assert "'x4' on memorization probes:" in only(findings(quiz_log(*arms, noise=0.1)), "Knowledge shows")
-
-
-def test_the_arm_with_most_familiarity_is_not_said_to_know_most():
-    log = quiz_log(
-        Planted("loud", 16, gain=0), Planted("wise", 16, gain=1, decay=0), noise=0.1, balanced=True
+    assert "'familiar'" in familiar and differ.startswith("The arms differ: 'stays' ends above 'fades'")
+    assert numbers(differ)[0] == pytest.approx(2 * 0.3 * np.log10(55), abs=0.15)
+    assert (
+        "lost on memorization probes in the arms 'fades' and 'gone'" in lost and "could have missed" in missed
     )
-    log.logprob[1:, : 16 * 3] += 3
-    sentences = findings(log)
-    assert "'loud' ends highest" in sentences[0] and sentences[1].startswith("No knowledge clearly shows")
-    assert "'wise'" in only(sentences, "highest specific gain")
-    assert findings(log, measure="specific")[0].startswith("The arm 'wise' knows most")
+    rows = report.extras().table.rows
+    assert [[cell.split(":")[0] for cell in row[3:5]] for row in rows[2:4]] == [["yes", "no"], ["no", "no"]]
 
 
-@pytest.mark.parametrize(
-    ("measure", "unit"),
-    [("specific", "nats per token"), ("margin", "nats,"), ("accuracy", "percentage points")],
-)
-def test_each_measure_has_its_unit(measure, unit):
-    result = analysed(quiz_log(Planted(facts=16, gain=2, decay=0.4), noise=0.2), measure=measure)
-    report = run_report(result, details=True)
-    scaled = result.groups[0].final_gain.value * (100 if measure == "accuracy" else 1)
-    assert f"] {unit}" in report.findings[0] and numbers(report.findings[0])[0] == pytest.approx(
-        scaled, abs=0.06
+@pytest.mark.parametrize("code", ["unseen-choices", "unbalanced-answers"])
+def test_a_warning_about_the_choices_hands_the_verdict_to_the_foils_or_withholds_it(quiz, code):
+    log = replace(quiz, warnings=(Notice(code, "A flaw.", [("control", "memorization")]),))
+    assert verdicts(log)["stays"][:3] == ("specific", True, True) and only(findings(log), "with care")
+    no_foils = replace(
+        log, foils=None, measures={name: log.measures[name] for name in ("margin", "accuracy")}
     )
-    assert only(report.findings, "Forgetting was detected")
-    assert not any("nan" in cell.split() for table in report.tables for row in table.rows for cell in row)
+    assert verdicts(no_foils)["stays"] == ("logprob", None, None, False, True)
+    elsewhere = replace(quiz, warnings=(Notice(code, "A flaw.", [("control", "semantic")]),))
+    assert verdicts(elsewhere)["stays"][0] == "margin"
+
+
+@pytest.mark.parametrize("arms", [(SLOW, QUICK), (QUICK, SLOW)])
+def test_log_probability_alone_only_makes_answers_likelier(arms):
+    log = planted_log(*arms, last=150, noise=0.02, drift=0.01)
+    assert verdicts(log)["quick"] == ("logprob", None, None, True, True)
+    report = run_report(analysed(log))
+    assert not re.search(
+        "learned|know", " ".join([*report.findings, *report.verdicts.rows[0], report.verdicts.note])
+    )
+    differ = only(report.findings, "'slow' ends above 'quick'")
+    assert numbers(differ) == pytest.approx([SLOW.curve(150) - QUICK.curve(150)], abs=0.03)
+
+
+def test_equal_arms_do_not_differ_and_noise_shows_nothing():
+    twins = findings(planted_log(SLOW, replace(SLOW, name="twin"), last=120, noise=0.02, spread=0.3))
+    assert only(twins, "do not clearly differ") and only(twins, "missed a difference between arms")
+    assert findings(planted_log(Planted(gain=0), last=30, noise=0.1))[0].startswith(
+        "No answers clearly became"
+    )
+
+
+def test_without_controls_there_is_no_verdict():
+    log = planted_log(QUICK, controls=0, last=60, drift=0.01, noise=0.01)
+    assert verdicts(log) == {"quick": ("logprob", None, None, None, None)}
+    assert numbers(only(findings(log), " rose:"))[0] == pytest.approx(QUICK.curve(60) + 0.6, abs=0.02)
+
+
+def test_facts_whose_last_encounters_fall_between_two_scores_are_read_at_a_step_of_the_curve():
+    log = planted_log(Planted(steps=tuple(range(0, 32, 4)), stagger=1), last=64, noise=0.05)
+    result = analysed(replace(log, steps=log.steps[::8], logprob=log.logprob[::8]))
+    (group,) = result.groups
+    assert group.peak_read_at == (40, 40) and group.peak_gain.value == pytest.approx(
+        result.curves[0].gain.value[5]
+    )
 
 
 def test_sixteen_copies_never_look_worse_than_one():
@@ -140,13 +132,13 @@ def test_sixteen_copies_never_look_worse_than_one():
         Planted(f"x{n}", steps=tuple(range(0, 2 * n, 2)), gain=n**-0.5, decay=0, peak=1) for n in (1, 4, 16)
     ]
     result = analysed(planted_log(*arms, last=50, noise=0.02))
-    report = run_report(result, level=3)
+    report = run_report(replace(result, level=3))
     table, needed = report.tables
-    assert "'x16' knows most" in report.findings[0] and "per encounter" not in table.columns
+    assert "per encounter" not in table.columns
     assert [numbers(row[2])[0] for row in table.rows] == pytest.approx([1, 2, 4], abs=0.05)
     assert numbers(only(report.findings, "more copies help")) == pytest.approx([1, 4, 9], rel=0.1)
     assert needed.title == "Copies needed"
-    assert "is more than 16." in only(run_report(result, level=9).findings, "copies")
+    assert "is more than 16." in only(run_report(replace(result, level=9)).findings, "copies")
     flat = [replace(arm, gain=1 / len(arm.steps)) for arm in arms]
     assert only(findings(planted_log(*flat, last=50, noise=0.05)), "more copies do not clearly help")
 
@@ -160,7 +152,7 @@ def test_watched_facts_and_the_held_out_loss():
         measurements={EVAL_LOSS: Series(np.array([0, 60]), np.array([3.0, 3.5]))},
     )
     sentences = findings(log)
-    watched = only(sentences, "watched facts")
+    watched = only(sentences, "For 'known'")
     assert " fell:" in watched and numbers(watched)[0] == pytest.approx(-1, abs=0.03)
     assert "from 3.000 to 3.500" in only(sentences, "held-out loss")
 
@@ -180,7 +172,9 @@ def test_an_arm_that_a_late_trace_cannot_rank_is_not_passed_over_in_silence():
         SLOW, Planted("late", steps=(30,)), Planted("later", steps=(30,), gain=0.5), last=60, noise=0.01
     )
     first, second = findings(replace(log, steps=log.steps[20::20], logprob=log.logprob[20::20]))[:2]
-    assert "'late' ends highest" in first and second.startswith("That leaves out 'slow'")
+    assert "'late' and 'later'" in first and second == only(
+        [second], "no verdict on memorization probes in the arm 'slow'"
+    )
 
 
 def test_the_winner_of_three_runs_is_named_wherever_it_stands():
@@ -191,12 +185,16 @@ def test_the_winner_of_three_runs_is_named_wherever_it_stands():
         return analysed(replace(log, source=name, meta=log.meta | {"config": {"train": {"lr": gain / 1000}}}))
 
     results = [run("middling", 1), run("low", 0.5), run("highest", 2)]
-    report = comparison_report(compare(results), results)
-    assert (
-        report.findings[0].startswith("The run 'highest' ends highest") and "'middling'" in report.findings[0]
+    report = comparison_report(compare(results))
+    assert only(report.findings, "apart: train.lr") and only(report.findings, "only one seed")
+    assert only(report.findings, "'low' ends lower than 'middling'") and only(
+        report.findings, "'highest' ends higher than 'low'"
     )
-    assert only(report.findings, "differ in train.lr") and only(report.findings, "only one seed")
-    assert "ends lower" in only(report.findings, "'low'") and only(report.findings, "'highest' ends higher")
+    stated = sum(len(numbers(sentence)) for sentence in report.findings)
+    assert stated == len(report.data["clear_differences"]) < len(report.data["contrasts"])
+    assert [row[:2] for row in report.tables[1].rows] == [
+        [name, name] for name in ("middling", "low", "highest")
+    ]
     assert [row[:3:2] for row in report.tables[0].rows] == [
         ["highest", "0.002"],
         ["middling", "0.001"],
@@ -209,26 +207,39 @@ def test_the_winner_of_three_runs_is_named_wherever_it_stands():
         assert rows[label]["final_gain_difference"] == pytest.approx(share * QUICK.curve(40) / 1.5, abs=0.03)
 
 
-def test_the_run_with_most_familiarity_is_not_said_to_know_most():
-    loud, wise = (quiz_log(Planted(facts=16, gain=g, decay=0), noise=0.1, balanced=True) for g in (0, 1))
-    loud.logprob[1:, : 16 * 3] += 3
-    for measure, verdict in (("logprob", "'loud' ends highest"), ("specific", "'wise' knows most")):
-        results = [analysed(log, measure=measure) for log in (loud, wise)]
-        assert verdict in comparison_report(compare(results, ["loud", "wise"]), results).findings[0]
+def test_a_run_does_not_differ_from_itself_by_rounding():
+    log = planted_log(QUICK, last=30, noise=0.01)
+    found = compare([analysed(log), analysed(log)], ["a", "b"])
+    assert found.contrasts and not found.clear_differences
+    assert comparison_report(found).findings[0].startswith("The runs do not clearly differ")
 
 
-def test_runs_differ_by_their_peak_gain_and_not_by_rounding():
-    results = [analysed(planted_log(QUICK, last=30))] * 2
-    found = compare(results, ["a", "b"])
+@pytest.mark.parametrize(("fall", "clear"), [(1.0, False), (1.5, True)])
+def test_a_run_with_nothing_injected_is_the_baseline_for_watched_facts(fall, clear):
+    def run(seed, fall, injected):
+        log = planted_log(QUICK, Planted("known", gain=-fall, decay=0), last=30, noise=0.02, seed=seed)
+        arms = (*log.arms[:injected], replace(log.arms[1], regime="watch"), log.arms[2])
+        return analysed(replace(log, arms=arms, injections=log.injections[: 8 * injected]))
 
-    def said(gap):
-        gaps = [
-            replace(c, difference=Estimate(gap, gap, gap)) for c in found.contrasts if c.metric == "peak_gain"
-        ]
-        return only(comparison_report(replace(found, contrasts=tuple(gaps)), results).findings, "Against")
+    found = compare([run(0, 1, 0), run(1, fall, 1)], ["nothing", "injected"])
+    sentence = only(comparison_report(found).findings, "watched facts (known")
+    assert numbers(sentence) == pytest.approx([-fall, -1, 1 - fall], abs=0.03)
+    assert [item.metric for _, item in found.clear_differences] == ["change"] * clear
 
-    assert "peaks lower in 1 of 1 group" in said(-0.5)
-    assert "clearly differs in no group" in said(1e-16) and "clearly differs in no group" in said(-1e-16)
+
+def test_a_comparison_names_shared_rows_and_pools_no_other_corpus():
+    def run(seed, rows=8, corpus="a"):
+        log = planted_log(QUICK, last=9, noise=0.01, seed=seed)
+        injections = tuple(replace(item, row=item.fact % rows) for item in log.injections)
+        meta = {"config": {"seed": seed, "corpus": {"path": "text"}}, "hashes": {"corpus_content": corpus}}
+        return analysed(replace(log, source=f"run{seed}", injections=injections, meta=meta))
+
+    found = compare([run(0), run(1, rows=2)], ["own", "shared"])
+    assert found.differences["passages behind another in their row"] == {"own": "0%", "shared": "75%"}
+    assert only(comparison_report(found).findings, "75% in 'shared'")
+    assert [len(setup.sources) for setup in compare([run(0), run(1), run(2, corpus="b")]).setups] == [2, 1]
+    with pytest.raises(InputError, match="different corpora"):
+        compare([run(0), run(1, corpus="b")], ["same"] * 2)
 
 
 def test_threshold_quotes_the_measured_answer_before_the_predicted_one():
@@ -236,7 +247,7 @@ def test_threshold_quotes_the_measured_answer_before_the_predicted_one():
 
     def quoted(arms, gain):
         result = analysed(planted_log(*arms, last=150, noise=0.01))
-        return threshold_report(result, find_thresholds(result, gain)).findings
+        return threshold_report(result, find_thresholds(result, gain)).findings[:2]
 
     first, advice = quoted(arms, 1.2)
     assert "is measured at" in first and 10 < numbers(first)[0] < 40 and advice.startswith("Use the measured")

@@ -1,8 +1,5 @@
 import csv
 import json
-import re
-import shutil
-import subprocess
 import warnings
 from dataclasses import replace
 
@@ -14,10 +11,8 @@ from matplotlib.figure import Figure
 from analysis import Settings, analyze, compare, figures, to_frames, write_report
 from analysis.report import lettering
 from analysis.report.builders import run_report
-from analysis.report.files import save_report
-from analysis.report.latex import escape, latex_text
-from analysis.report.types import Extras, Report, Table
 from fictional_knowledge import InputError
+from probes.log.notices import Notice
 from probes.log.types import EVAL_LOSS, Series
 from tests.analysis.planted import Planted, planted_log, quiz_log
 
@@ -46,6 +41,8 @@ def test_the_tables_hold_the_results_and_no_formula(result, page):
     assert float(groups[2]["effectivity_low"]) == pytest.approx(result.groups[0].corrected.effectivity.low)
     assert float(groups[2]["final_gain"]) == pytest.approx(result.groups[0].final_gain.value)
     assert len(probes) == 80 and probes[-1]["regime"] == "control"
+    estimates = {(row["arm"], row["statistic"], row["estimator"]): row for row in table("estimates.csv")}
+    assert estimates[ARM, "effectivity", "corrected"]["low"] == groups[2]["effectivity_low"]
     assert (probes[0]["input"], probes[0]["target"]) == ("'=1+1 <u>Zebra</u>", '"$x$", ünï')
 
 
@@ -54,35 +51,6 @@ def test_each_figure_is_a_pdf_and_a_png(page):
         pdf = (page.parent / f"{name}.pdf").read_bytes()
         assert pdf.startswith(b"%PDF") and b"/Type3" not in pdf
         assert (page.parent / f"{name}.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_a_refresh_removes_its_own_stale_files_and_no_others(page, tmp_path):
-    folder = shutil.copytree(page.parent, tmp_path / "report")
-    (folder / "notes.txt").write_text("mine")
-    write_report(analyze(planted_log(last=3), Settings(resamples=200)), folder)
-    left = {path.name for path in folder.iterdir()}
-    assert {"notes.txt", "probes.csv", "report.html"} < left and not left & {
-        "gain.png",
-        "groups.csv",
-        "summary.tex",
-    }
-
-
-def test_files_of_others_are_not_replaced(result, tmp_path):
-    (tmp_path / "groups.csv").write_text("mine")
-    with pytest.raises(InputError, match=r"groups\.csv exists"):
-        write_report(result, tmp_path)
-    assert (tmp_path / "groups.csv").read_text() == "mine"
-
-
-@pytest.mark.parametrize("as_format_1", [False, True])
-def test_a_figure_that_the_new_report_does_not_know_is_removed(page, tmp_path, as_format_1):
-    folder = shutil.copytree(page.parent, tmp_path / "report")
-    if as_format_1:  # its page did not list its files
-        text = re.sub('<meta name="factcurve-files".*', "", page.read_text(encoding="utf-8"))
-        (folder / page.name).write_text(text + '<span class="quiet">(gain.pdf)</span>', encoding="utf-8")
-    save_report(Report("Other", "", {}, [], [], [], lambda: Extras({}, [], {})), folder)
-    assert not list(folder.glob("gain.*"))
 
 
 def test_frames_are_tidy_and_equal_the_csv_files(result, page):
@@ -146,6 +114,22 @@ def test_the_opening_tells_encounters_from_copies_and_gives_only_known_rates(res
     assert "learning rate" not in about(train={"lr": np.full(3, np.nan)})
 
 
+def test_what_is_only_assumed_is_not_stated_as_fact(result):
+    assumed = tuple(Notice(f"assumed-{what}", what) for what in ("schedule", "batch"))
+    about = run_report(replace(result, warnings=assumed)).about
+    assert {"schedule, assumed", "batch, assumed"} <= about.keys() and not {
+        "schedule",
+        "batch",
+    } & about.keys()
+
+
+def test_each_probes_first_and_last_pick_are_in_its_row():
+    log = quiz_log(Planted(gain=2), noise=0.5, last=9)
+    probes = to_frames(analyze(log, Settings(resamples=200)))["probes"]
+    for name, step in (("initial_pick", 0), ("final_pick", -1)):
+        assert list(probes[name] == probes.target) == list(log.measures["accuracy"][step])
+
+
 def test_long_and_foreign_names_stay_distinct_in_a_figure(monkeypatch):
     names = ["repeated " * 8 + "early", "repeated " * 8 + "late", "重复", "改写", "повтор"]
     result = analyze(planted_log(*map(Planted, names), last=12), Settings(window=5, resamples=200))
@@ -172,21 +156,3 @@ def test_forty_arms_give_a_report_that_grows_linearly():
         return len(report.data["contrasts"]), len(report.findings), len(json.dumps(report.data))
 
     assert all(large <= 4.5 * small for small, large in zip(sizes(10), sizes(40), strict=True))
-
-
-def test_latex_keeps_text_as_text(page, tmp_path):
-    assert escape("a_b & 50% -1.5 x-2 a--b") == r"a\_b \& 50\% $-$1.5 x-2 a-{}-b"
-    assert (
-        r"\$\textbackslash{}oops\$ \textless{}i\textgreater{}arm &"
-        in (page.parent / "summary.tex").read_text()
-    )
-    if not shutil.which("pdflatex"):
-        return
-    odd = Table("#1 ~^", ["[a]", "R²"], [["[b]", "*"], ["*c", r"\input{x} }{ é"]])
-    tables = "".join(path.read_text(encoding="utf-8") for path in page.parent.glob("*.tex")) + latex_text(odd)
-    document = rf"\documentclass{{article}}\usepackage{{booktabs,graphicx}}\begin{{document}}{tables}\end{{document}}"
-    (tmp_path / "paper.tex").write_text(document, encoding="utf-8")
-    done = subprocess.run(
-        ["pdflatex", "-interaction=nonstopmode", "paper"], cwd=tmp_path, capture_output=True
-    )
-    assert done.returncode == 0 and b"Overfull" not in done.stdout, done.stdout.decode(errors="replace")

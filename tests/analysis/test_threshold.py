@@ -3,12 +3,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
-from analysis.stats.accumulation import Accumulation
 from scipy.optimize import brentq
 
 from analysis import Settings, analyze, compare, find_thresholds
-from analysis.stats.bootstrap import Resampler, estimate
+from analysis.stats.bootstrap import Resampler
+from analysis.stats.estimates import estimate
 from analysis.stats.pooling import pool_estimates
+from analysis.threshold.accumulation import Accumulation
 from fictional_knowledge import InputError
 from tests.analysis.planted import Planted, planted_log
 
@@ -115,7 +116,7 @@ def test_runs_that_differ_only_in_seed_are_pooled():
     runs = [run(0), run(1), run(2), run(0, gain=2, batch=40)]
     found = compare(runs)
     assert [(setup.label, setup.seeds) for setup in found.setups] == [("4-0 +2", (0, 1, 2)), ("40-0", (0,))]
-    pooled, large = (group.metrics for group in found.groups)
+    pooled, large = (group.estimates for (group,) in found.groups.values())
     assert pooled["effectivity"].value == pytest.approx(
         np.mean([r.groups[0].raw.effectivity.value for r in runs[:3]])
     )
@@ -176,7 +177,7 @@ def test_contrasts_within_a_set_up_are_pooled_so_that_a_seeds_own_level_cancels(
         run.groups[0].corrected.effectivity.value - run.groups[1].corrected.effectivity.value for run in runs
     ]
     assert gap.value == pytest.approx(np.mean(each)) and 0.25 < gap.low < gap.high < 0.35
-    duplicate, paraphrase = (group.metrics["corrected_effectivity"] for group in found.groups)
+    duplicate, paraphrase = (group.get("corrected_effectivity") for group in found.groups["all"])
     assert duplicate.low < paraphrase.high  # apart from each other, the two would not be told apart
     assert compare(runs[:1]).inner_contrasts == {}
 

@@ -5,14 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from analysis.stats.accumulation import Accumulation
 from scipy.optimize import brentq
 
 from analysis import Estimate, Settings, analyze, figures, find_thresholds
 from analysis.report.builders import threshold_report
+from analysis.threshold.accumulation import Accumulation
+from analysis.threshold.answers import for_knowledge
 from factcurve_core.errors import InputError
 from probes.log.types import Injection
 from tests.analysis.knowing import LINKS, drive, every, left, run
+from tests.analysis.planted import Planted, quiz_log
 
 
 @pytest.mark.parametrize(("measure", "goal"), [("margin", {"gain": 0.8}), ("accuracy", {"level": 0.4})])
@@ -160,3 +162,26 @@ def test_restored_traces_sum_to_what_a_loop_gives(interval, times):
     total = sum(kept if age >= 8 else 1 - (1 - age / 8) ** 2 for age in ages)
     found = model.gain(*np.array([[[interval]], [[times]], [[interval]]]))
     assert found.item() == pytest.approx(9 * math.log1p(total / 9))
+
+
+@pytest.mark.parametrize("controls_ahead", [0, 0.3])
+def test_an_accuracy_starts_at_the_arms_own_level_whatever_the_controls_reach(controls_ahead):
+    log = run(every(10, measure="accuracy")).log
+    log.measures["accuracy"][:, 40:] += controls_ahead
+    result = analyze(log, Settings(window=8, resamples=200, measure="accuracy"))
+    (group,) = find_thresholds(result, level=0.6, intervals=[10], times=[1, 8]).groups
+    expected = [left("accuracy", 10, times) for times in (1, 8)]
+    assert [item.gain.value for item in group.predictions] == pytest.approx(expected, abs=0.01)
+
+
+def test_a_kind_that_only_became_likelier_has_a_threshold_only_if_log_probability_is_asked_for():
+    arms = [Planted(name, 16, (0, 10, 20), gain) for name, gain in (("familiar", 0), ("known", 1))]
+    result = analyze(quiz_log(*arms, noise=0.05, balanced=True), Settings(window=8, resamples=200))
+    found = find_thresholds(for_knowledge(result), 1)
+    assert found.measure == "specific" and [group.model is None for group in found.groups] == [True, False]
+    familiar, known = find_thresholds(result, 1).groups
+    assert (
+        familiar.model
+        and "only-likelier" in [note.code for note in familiar.notes]
+        and not known.only_likelier
+    )

@@ -88,13 +88,16 @@ def test_analyze_needs_no_torch_and_prints_only_json(run):
 
 
 @pytest.mark.parametrize("command", ["analyze", "threshold", "compare"])
-def test_the_terminal_opens_with_the_findings_of_the_json_and_one_table(cli, run, command):
+def test_the_terminal_opens_with_the_verdicts_and_the_findings_of_the_json(cli, run, command):
     findings = cli(command, run, "--json", *QUICK).json["findings"]
     short, long = (cli(command, run, *options, *QUICK) for options in ([], ["--details"]))
-    assert short.out.splitlines()[: len(findings) + 1] == ["Findings", *(f"- {text}" for text in findings)]
-    assert short.out.count("─\n") == 1 < long.out.count("─\n") and "every-40" in long.out
+    grid, sentences = short.out.split("Findings\n")
+    assert grid.startswith("Verdicts") and sentences.splitlines()[: len(findings)] == [
+        f"- {text}" for text in findings
+    ]
+    assert short.out.count("─\n") <= 3 < long.out.count("─\n") and "every-40" in long.out
     assert max(len(line) for line in long.out.splitlines() if "──" in line) <= 120
-    assert (short.out + short.err).count("familiarity") == 1
+    assert (short.out + short.err).count("include familiarity") == 1 and "An arm is" not in long.out
     assert not re.search(r"decade|paper's|none \(|\bnan\b|\binf\b", long.out + long.err)
 
 

@@ -242,11 +242,7 @@ def test_plan_foretells_the_analysis_and_the_widths_of_a_run_like_its_pilot(tmp_
     config = write_run(tmp_path, facts=tiny_facts(8), schedule=schedule, analysis={"window": 4})
     foretold = cli("plan", config, "--costs", "--json").json["warnings"]
     result = analyze(read_log(run(load_config(config))), Settings(measure="specific"))
-    said = [
-        warning.removeprefix("The analysis will say: ")
-        for warning in foretold
-        if "The analysis will" in warning
-    ]
+    said = [warning for warning in foretold if "The analysis will" in warning]
     assert any("No retainability" in warning for warning in said)
     assert set(said) <= {*result.warnings, *find_thresholds(result).warnings}
 
