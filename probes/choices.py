@@ -84,7 +84,7 @@ def calibrated_accuracy(log: ProbeLog) -> np.ndarray:
     assert log.choice_logprob is not None
     offsets, values = Choices(log.probes).offsets, np.full(log.logprob.shape, np.nan, np.float32)
     owners = np.array([probe.fact for probe in log.probes])
-    for facts in [arm.facts for arm in log.arms] or [owners]:
+    for facts in [arm.facts for arm in log.arms] or [tuple(owners)]:
         numbers = np.flatnonzero(np.isin(owners, facts))
         for alike in choice_sets(log.probes, offsets, numbers):
             if len(alike.members) < FEWEST_TO_CALIBRATE or len(set(alike.answers)) < 2:

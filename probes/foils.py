@@ -68,7 +68,7 @@ def _teams(
     waiting = defaultdict(list)
     for fact in rng.permutation(sorted(answers)).tolist():
         waiting[arm_of.get(fact)].append(fact)
-    team_of = {}
+    team_of: dict[int, int] = {}
     for facts in waiting.values():
         while facts:
             members = len(facts) if len(facts) < 2 * size else size  # the last team takes those left over

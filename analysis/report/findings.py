@@ -171,15 +171,20 @@ def _lost(result: Analysis, risen: Sequence[Verdict]) -> Iterator[str]:
     assert result.log
     own, fading = _first_kind(tested, result), [verdict for verdict in tested if verdict.forgetting]
     evidence, shown = Scale.of(result, own[0].evidence.measure), Scale.of(result, own[0].shown.measure)
-    sentences = [
-        f"Part of the gain was lost on {_probes(fading, result)}."
-        if fading
-        else "No clear part of the gain was lost."
-    ]
+    kind, sentences = own[0].evidence.kind, []
+    if fading:
+        sentences.append(f"Part of the gain was lost on {_probes(fading, result)}.")
+    together = result.claims.lost_together.get(kind, Estimate())
+    if result.test.above(together) and not all(verdict.forgetting for verdict in own):
+        sentences.append(f"Taken together, the arms lost part of their gain on {kind} probes.")
+    if not sentences:
+        alone = any(verdict.evidence.lost.positive for verdict in own)
+        reason = ", given how many claims this report tests" if alone else ""
+        sentences.append(f"No clear part of the gain was lost{reason}.")
     alike = [verdict.evidence for verdict in own if verdict.evidence.measure is evidence.measure]
     fall = _by_arm(alike, "lost", evidence.gain)
     sentences.append(
-        f"By step {result.log.steps[-1]:,}, the fall in {evidence.name} on {own[0].evidence.kind} probes is "
+        f"By step {result.log.steps[-1]:,}, the fall in {evidence.name} on {kind} probes is "
         f"{fall}, in {evidence.unit}."
     )
     if shown.is_share:

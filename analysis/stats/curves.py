@@ -65,8 +65,10 @@ def weight_decay(log: ProbeLog | None, group: Group, t: np.ndarray) -> np.ndarra
     That is the product of 1 − rate × weight decay over the updates after the last injection's, as a mean over
     the arm's facts. It is NaN past the log's end, and None where the log lacks the rates or the decay.
     """
-    decay = log and ((log.meta.get("config") or {}).get("train") or {}).get("weight_decay")
-    if log is None or decay is None or not len(log.train.get("lr", ())):
+    if log is None:
+        return None
+    decay = ((log.meta.get("config") or {}).get("train") or {}).get("weight_decay")
+    if decay is None or not len(log.train.get("lr", ())):
         return None
     steps, rates = log.train["step"], log.train["lr"].astype(np.float64)
     if np.isnan(rates).any() or (np.diff(steps) != 1).any():

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from analysis.stats.estimates import ROUNDING, TAIL, Estimate
+from analysis.stats.estimates import ROUNDING, TAIL, Estimate, average
 from analysis.stats.results import MANY_ARMS, Contrast, Group, contrast
 from probes.log.types import regime_named
 from probes.measures import LOGPROB, Measure
@@ -120,6 +120,7 @@ class Claims:
         self._candidates = [_strictest(own) for own in by_place.values() if own[LOGPROB].injected]
         self.evidence = [own[0] for own in self._candidates]
         self.differences = self._between_arms()
+        self.lost_together = self._lost_together()
         # Plain changes are all there is to say of watched facts, and of a log in which nothing has a verdict.
         judged = any(group.final_gain.positive is not None for group in self.evidence)
         self.changes = []
@@ -138,10 +139,19 @@ class Claims:
                     found += contrast(arms[first], arms[second], (first, second, kind), ["final_gain"])
         return found
 
+    def _lost_together(self) -> dict[str, Estimate]:
+        """By kind, the mean loss of the arms that gained. It can be clear where no single arm's is."""
+        found = {}
+        for kind in dict.fromkeys(group.kind for group in self.evidence):
+            arms = [g for g in self.evidence if g.kind == kind and _may_rise(g) and g.lost.known]
+            if len(arms) > 1 and len({group.measure for group in arms}) == 1:
+                found[kind] = average([group.lost for group in arms])
+        return found
+
     @property
     def rises(self) -> list[Estimate]:
         """Those behind the verdicts. Forgetting is only claimed of what rose, so it only counts there."""
-        found = []
+        found = list(self.lost_together.values())
         for own in self._candidates:
             logprob = self._by_place[own[0].arm, own[0].kind][LOGPROB]
             for group in own if own[0] is logprob else [*own, logprob]:

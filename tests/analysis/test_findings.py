@@ -262,3 +262,13 @@ def test_bounds_are_written_in_words():
     assert interval(Estimate(np.nan, 3.3, np.inf), 1) == "at least 3.3"
     assert amounts(Estimate(1.34, 0, 2.51)) == "1.34 [under 1, 2.51]"
     assert amounts(Estimate(12, 8, np.inf), 1, 16) == "12 [8, over 16]"
+
+
+def test_a_loss_that_no_single_arm_shows_is_found_in_their_mean():
+    arms = [Planted(name, 8, gain=3, decay=0.06) for name in "abcd"]
+    results = [analysed(quiz_log(*arms, controls=64, noise=0.8, seed=seed)) for seed in range(6)]
+    alone = np.mean([verdict.forgetting for result in results for verdict in result.verdicts])
+    together = [result.claims.lost_together["memorization"] for result in results]
+    for result, found in zip(results, together, strict=True):
+        assert found.value == pytest.approx(np.mean([v.evidence.lost.value for v in result.verdicts]))
+    assert np.mean([r.test.above(found) for r, found in zip(results, together, strict=True)]) > alone

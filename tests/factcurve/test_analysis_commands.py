@@ -5,9 +5,12 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
+from analysis import Settings, analyze, compare
+from probes import read_log
 from probes.log.writer import LogHeader, LogWriter, injection_record
 from tests.analysis.planted import Planted, planted_log
 
@@ -228,3 +231,22 @@ def test_threshold_pools_the_seeds_in_a_sweeps_folder(cli, tmp_path):
     mean, *own = (found["sweeps"][0]["points"][0]["measured"]["value"] for found in (pooled, *each))
     assert mean == pytest.approx(sum(own) / 3) and pooled["seeds"] == 3
     assert "3 seeds" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
+
+
+def test_runs_with_different_tokenizers_are_compared_on_whole_targets(tmp_path):
+    """Both models give each target the same probability, but one spells it in four tokens."""
+    results = []
+    for tokens in (1, 4):
+        meta = LOG.meta | {"hashes": {"tokenizer": str(tokens)}}
+        record = {"steps": LOG.steps, "target/logprob_mean": LOG.logprob / tokens}
+        tables = {"probes/target_tokens": np.full(len(LOG.probes), tokens)}
+        with LogWriter(tmp_path / f"{tokens}.h5") as writer:
+            writer.create(
+                LogHeader(LOG.probes, LOG.arms, meta, tables=tables),
+                record | injection_record(LOG.injections),
+            )
+            writer.finish()
+        results.append(analyze(read_log(tmp_path / f"{tokens}.h5"), Settings(window=10, resamples=200)))
+    found = compare(results, ["whole", "pieces"])
+    gaps = [item.difference.value for item in found.contrasts if item.metric == "final_gain"]
+    assert gaps == pytest.approx([0, 0], abs=1e-6) and not found.clear_differences

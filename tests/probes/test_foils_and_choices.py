@@ -178,3 +178,15 @@ def test_foils_that_cross_the_arms_of_a_branch_are_reported(tmp_path):
     with LogWriter(tmp_path / "branch.h5") as writer:
         writer.fork(tmp_path / "log.h5", 0, {}, [Arm("a", "once", (0, 1)), Arm("b", "control", (2, 3))])
     assert "6 probes have a foil in another arm" in " ".join(read_log(tmp_path / "branch.h5").warnings)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_facts_swap_foils_within_small_teams(count):
+    probes = [
+        Probe(f, "semantic", n, f"input {f} {n}", f"target {f} {n}") for f in range(24) for n in range(2)
+    ]
+    foils = choose_foils(probes, [Arm("a", "once", tuple(range(24)))], count, seed=count)
+    teams = [
+        {probe.fact, *(probes[foil].fact for foil in own)} for probe, own in zip(probes, foils, strict=True)
+    ]
+    assert all(len(team) == count + 1 and all(teams[2 * fact] == team for fact in team) for team in teams)
