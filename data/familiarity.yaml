@@ -9,5 +9,5 @@ schedule:  # the first 30 facts that fit a row
   - {regime: duplicate, facts: "2, 7-12, 15, 17-18", start: 0, every: 40, times: 3, stagger: 4}
   - {regime: paraphrase, facts: "19-20, 23-25, 28-32", start: 2, every: 40, times: 3, stagger: 4}
   - {regime: control, facts: "33-34, 37, 39-45"}
-probe: {facts: scheduled, every: 16, around_injections: false}
+probe: {joint: space, facts: scheduled, every: 16, around_injections: false}
 analysis: {window: 16}

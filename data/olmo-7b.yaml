@@ -22,3 +22,4 @@ schedule:
   - {regime: duplicate, facts: 40-79, every: 100, times: 10}
   - {regime: once, facts: 80-119}
   - {regime: control, facts: 120-129}  # the paper leaves these unused
+probe: {joint: space}  # as the authors scored

@@ -9,5 +9,5 @@ train: {steps: 72, batch_size: 1, seq_len: 512, lr: 2.0e-5, warm_moments: 8}
 schedule:
   - {regime: duplicate, facts: "2, 7-12, 15, 17-18", every: 20, times: 3, stagger: 2}
   - {regime: control, facts: "19-20, 23-25, 28-32"}
-probe: {facts: scheduled, every: 72, around_injections: false}
+probe: {joint: space, facts: scheduled, every: 72, around_injections: false}
 analysis: {measure: specific}

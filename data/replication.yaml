@@ -9,5 +9,5 @@ schedule:  # the first 36 facts that fit a row
   - {regime: duplicate, facts: "2, 7-12, 15, 17-20", start: 0, every: 36, times: 3, stagger: 3}
   - {regime: paraphrase, facts: "23-25, 28-34, 37, 39", start: 1, every: 36, times: 3, stagger: 3}
   - {regime: control, facts: "40-47, 49, 52, 54, 56"}
-probe: {facts: scheduled, every: 12, around_injections: false}
+probe: {joint: space, facts: scheduled, every: 12, around_injections: false}
 analysis: {window: 18, measure: specific}

@@ -14,7 +14,7 @@ import yaml
 
 from factcurve_core.errors import InputError
 from fictional_knowledge.names import Names
-from fictional_knowledge.schema import Cloze, Fact, check_count, make_fact
+from fictional_knowledge.schema import Cloze, Fact, ProbeEntry, check_count, make_fact
 from fictional_knowledge.text import resource
 
 MULTIPLE = 8
@@ -86,12 +86,12 @@ def _fact(person: _Person, ring: list[_Person], pools: list[tuple[str, ...]], pa
         for number, attribute in enumerate(attributes):
             text = attribute["says"].split("|")[0].format(link["role"].format(person.name))
             choices = tuple(sorted(other.values[number] for other in others))
-            linked.append(("composition", Cloze(text, mentor.values[number]), choices))
+            linked.append(ProbeEntry("composition", Cloze(text, mentor.values[number]), choices))
         reverse = Cloze(link["reverse"].format(mentor.name), person.name)
-        linked.append(("reverse", reverse, tuple(sorted(peer.name for peer in peers))))
+        linked.append(ProbeEntry("reverse", reverse, tuple(sorted(peer.name for peer in peers))))
         statements.append((link, mentor.name, tuple(sorted(other.name for other in others))))
     direct = [
-        (kind, Cloze(phrases[key].split("|")[0].format(person.name), value), choices)
+        ProbeEntry(kind, Cloze(phrases[key].split("|")[0].format(person.name), value), choices)
         for kind, key in (("memorization", "says"), ("semantic", "asks"))
         for phrases, value, choices in statements
     ]

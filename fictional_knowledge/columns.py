@@ -10,15 +10,15 @@ from factcurve_core.records import fold
 from factcurve_core.text import is_unicode
 from fictional_knowledge.cells import cell_texts, spelled_list
 from fictional_knowledge.rules import Problem
-from fictional_knowledge.schema import PAPER_KINDS, Cloze, Fact, make_fact
+from fictional_knowledge.schema import PAPER_KINDS, Cloze, Fact, ProbeEntry, make_fact
 
 PREFIXES = dict(zip(PAPER_KINDS, ("mem", "gen", "hard_gen"), strict=True))
 TEXT_LISTS = (
     *(f"{prefix}_{side}" for prefix in PREFIXES.values() for side in ("input", "target")),
     "paraphrases",
 )
-COLUMNS = ("train_context", *TEXT_LISTS, "probes")
-PROBE_KEYS = ("kind", "input", "target", "choices")
+COLUMNS = ("train_context", *TEXT_LISTS, "probes", "replaces")
+PROBE_KEYS = ("kind", "input", "target", "choices", "aliases", "chat")
 MAX_KIND_CHARACTERS = 80
 PASSAGE_NAMES = ("train_context", "passage", "context", "document", "paragraph", "text", "fact_text", "story")
 _PROBE_LIKE = re.compile(
@@ -31,21 +31,25 @@ def looks_like_probes(column: str) -> bool:
 
 
 def to_record(fact: Fact) -> dict[str, Any]:
-    """The published columns hold what they can. Other kinds, and kinds with choices, go into `probes`."""
+    """The published columns hold what they can. Other kinds, and probes that need more, go into `probes`."""
     record: dict[str, Any] = {"train_context": fact.passage}
-    listed = [kind for kind in fact.kinds if kind not in PREFIXES or fact.choices.get(kind)]
+    detailed = {*fact.choices, *fact.aliases, *fact.chat}
+    listed = [kind for kind in fact.kinds if kind not in PREFIXES or kind in detailed]
     for kind, prefix in PREFIXES.items():
         clozes = () if kind in listed else fact.clozes(kind)
         record[f"{prefix}_input"] = [cloze.input for cloze in clozes]
         record[f"{prefix}_target"] = [cloze.target for cloze in clozes]
     record["paraphrases"] = list(fact.paraphrases)
-    probes = [
-        {"kind": kind, **cloze._asdict()}
-        | ({"choices": list(own)} if (own := fact.choices_of(kind, index)) else {})
-        for kind in listed
-        for index, cloze in enumerate(fact.clozes(kind))
-    ]
-    return record | ({"probes": probes} if probes else {})
+    if listed:
+        record["probes"] = [_probe_record(entry) for entry in fact.entries() if entry.kind in listed]
+    if fact.replaces is not None:
+        record["replaces"] = fact.replaces
+    return record
+
+
+def _probe_record(entry: ProbeEntry) -> dict[str, Any]:
+    optional = {"choices": list(entry.choices), "aliases": list(entry.aliases), "chat": entry.chat}
+    return {"kind": entry.kind, **entry.cloze._asdict(), **{k: v for k, v in optional.items() if v}}
 
 
 def updated_record(record: dict[str, Any], fact: Fact) -> dict[str, Any]:
@@ -56,7 +60,7 @@ def updated_record(record: dict[str, Any], fact: Fact) -> dict[str, Any]:
 
 
 def from_record(record: dict[str, Any], place: str) -> Fact:
-    probes: list[tuple[str, Cloze, tuple[str, ...]]] = []
+    probes: list[ProbeEntry] = []
     for kind, prefix in PREFIXES.items():
         inputs, targets = (_texts(record, f"{prefix}_{side}", place) for side in ("input", "target"))
         if len(inputs) != len(targets):
@@ -64,24 +68,29 @@ def from_record(record: dict[str, Any], place: str) -> Fact:
                 f"{place}: {prefix}_input has {len(inputs)} entries and {prefix}_target has "
                 f"{len(targets)}. Give one target for each input."
             )
-        probes += [(kind, cloze, ()) for cloze in map(Cloze, inputs, targets)]
+        probes += [ProbeEntry(kind, cloze) for cloze in map(Cloze, inputs, targets)]
     probes += [
         read_probe(entry, f"{place}, probes[{number}]") for number, entry in enumerate(_listed(record))
     ]
     paraphrases = _texts(record, "paraphrases", place)
+    replaces = record.get("replaces")
+    if replaces is not None and (type(replaces) is not int or replaces < 0):
+        raise InputError(
+            f"{place}, replaces: expected the number of a fact, from 0, found {_describe(replaces)}"
+        )
     # A passage under another key must not turn a fact into one that is only watched.
     elsewhere = "train_context" not in record and any(
         difflib.get_close_matches(key.lower(), PASSAGE_NAMES, 1, 0.8) and record[key] for key in record
     )
     if probes and not paraphrases and not elsewhere and record.get("train_context") in (None, ""):
-        return make_fact("", (), probes)
+        return make_fact("", (), probes, replaces)
     if "train_context" not in record:
         found = ", ".join(list(record)[:12]) or "nothing"
         raise InputError(
             f"{place}: there is no 'train_context', the key for the passage. It has: {found:.300}. "
             "Name other columns with --column ROLE=NAME, for the roles passage, input and target."
         )
-    return make_fact(_text(record["train_context"], f"{place}, train_context"), paraphrases, probes)
+    return make_fact(_text(record["train_context"], f"{place}, train_context"), paraphrases, probes, replaces)
 
 
 def with_lists(row: dict[str, str], place: str) -> dict[str, Any]:
@@ -101,7 +110,7 @@ def _listed(record: dict[str, Any]) -> list[Any]:
     return entries if isinstance(entries, list) and any(isinstance(e, dict) for e in entries) else []
 
 
-def read_probe(entry: Any, place: str) -> tuple[str, Cloze, tuple[str, ...]]:
+def read_probe(entry: Any, place: str) -> ProbeEntry:
     entry = with_standard_keys(entry, place, PROBE_KEYS)
     if missing := [key for key in PROBE_KEYS[:3] if entry.get(key) is None]:
         raise InputError(f"{place}: there is no '{missing[0]}'. A probe needs a kind, an input and a target.")
@@ -117,7 +126,11 @@ def read_probe(entry: Any, place: str) -> tuple[str, Cloze, tuple[str, ...]]:
         raise InputError(
             f"{place}, choices: the target is the only one. Add a wrong choice, or remove the key."
         )
-    return kind, Cloze(text, target), tuple(distinct.values()) if given else ()
+    choices = tuple(distinct.values()) if given else ()
+    chat = entry.get("chat") or False
+    if not isinstance(chat, bool):
+        raise InputError(f"{place}, chat: expected true or false, found {_describe(chat)}")
+    return ProbeEntry(kind, Cloze(text, target), choices, _texts(entry, "aliases", place), chat)
 
 
 def unused_columns(records: Sequence[dict[str, Any]]) -> Iterator[Problem]:

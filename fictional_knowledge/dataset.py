@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,6 +45,12 @@ def load_facts(
     Only a broken shape is an error: `check_facts` finds probes that are well formed but flawed.
     """
     return load_dataset(source, split, columns).facts
+
+
+def with_watched(facts: Sequence[Fact], sources: Sequence[str | Path]) -> list[Fact]:
+    """Add the facts of other files without their passages, so that they are scored and never trained on."""
+    watched = [fact for source in sources for fact in load_facts(source)]
+    return [*facts, *(replace(fact, passage="", paraphrases=(), replaces=None) for fact in watched)]
 
 
 class Dataset(NamedTuple):

@@ -18,6 +18,16 @@ class Cloze(NamedTuple):
     target: str
 
 
+class ProbeEntry(NamedTuple):
+    """All that a file says about one probe."""
+
+    kind: str
+    cloze: Cloze
+    choices: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()
+    chat: bool = False
+
+
 @dataclass(frozen=True)
 class Fact:
     """A passage to train on, its rewordings, and the clozes that test it.
@@ -33,6 +43,11 @@ class Fact:
     other_kinds: Mapping[str, tuple[Cloze, ...]] = field(default_factory=dict, hash=False)
     # By kind, then by the index of a cloze that has any: its candidate targets, the right one among them.
     choices: Mapping[str, Mapping[int, tuple[str, ...]]] = field(default_factory=dict, hash=False)
+    # In the same way: other spellings of the target that make a reply right.
+    aliases: Mapping[str, Mapping[int, tuple[str, ...]]] = field(default_factory=dict, hash=False)
+    # By kind: the indices of the clozes that are asked through the tokenizer's chat template.
+    chat: Mapping[str, tuple[int, ...]] = field(default_factory=dict, hash=False)
+    replaces: int | None = None  # the number of the fact that this one is a newer version of
 
     def __post_init__(self) -> None:
         if taken := set(self.other_kinds).intersection(PAPER_KINDS):
@@ -49,6 +64,15 @@ class Fact:
     def choices_of(self, kind: str, index: int) -> tuple[str, ...]:
         return self.choices.get(kind, {}).get(index, ())
 
+    def entries(self) -> list[ProbeEntry]:
+        """Return the probes by kind and then by index, as `make_fact` takes them."""
+        return [self.entry(kind, index) for kind in self.kinds for index in range(len(self.clozes(kind)))]
+
+    def entry(self, kind: str, index: int) -> ProbeEntry:
+        aliases = self.aliases.get(kind, {}).get(index, ())
+        chat = index in self.chat.get(kind, ())
+        return ProbeEntry(kind, self.clozes(kind)[index], self.choices_of(kind, index), aliases, chat)
+
     def variant(self, number: int) -> str:
         """Return the passage (0) or one of its paraphrases (1, 2, ...)."""
         return self.paraphrases[number - 1] if number else self.passage
@@ -64,6 +88,14 @@ class Probe:
     input: str
     target: str
     choices: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()
+    chat: bool = False  # the input is a user's turn, and the target the assistant's
+    replaces: int | None = None  # the fact that this probe's fact is a newer version of
+
+    @property
+    def answers(self) -> tuple[str, ...]:
+        """The texts that make a reply right."""
+        return (self.target, *self.aliases)
 
     @property
     def text(self) -> str:
@@ -72,18 +104,36 @@ class Probe:
 
 
 def make_fact(
-    passage: str, paraphrases: Iterable[str], probes: Iterable[tuple[str, Cloze, tuple[str, ...]]]
+    passage: str, paraphrases: Iterable[str], probes: Iterable[ProbeEntry], replaces: int | None = None
 ) -> Fact:
-    """Build a fact from probes in any order, each given as its kind, its cloze and its choices."""
+    """Build a fact from probes in any order."""
     clozes: dict[str, list[Cloze]] = {kind: [] for kind in PAPER_KINDS}
     choices: dict[str, dict[int, tuple[str, ...]]] = {}
-    for kind, cloze, own in probes:
-        clozes.setdefault(kind, []).append(cloze)
-        if own:
-            choices.setdefault(kind, {})[len(clozes[kind]) - 1] = own
+    aliases: dict[str, dict[int, tuple[str, ...]]] = {}
+    chat: dict[str, tuple[int, ...]] = {}
+    for entry in probes:
+        index = len(clozes.setdefault(entry.kind, []))
+        clozes[entry.kind].append(entry.cloze)
+        if entry.choices:
+            choices.setdefault(entry.kind, {})[index] = entry.choices
+        if entry.aliases:
+            aliases.setdefault(entry.kind, {})[index] = entry.aliases
+        if entry.chat:
+            chat[entry.kind] = (*chat.get(entry.kind, ()), index)
     memorization, semantic, composition = (tuple(clozes.pop(kind)) for kind in PAPER_KINDS)
-    others = {kind: tuple(own) for kind, own in clozes.items()}
-    return Fact(passage, tuple(paraphrases), memorization, semantic, composition, others, choices)
+    others = {kind: tuple(listed) for kind, listed in clozes.items()}
+    return Fact(
+        passage,
+        tuple(paraphrases),
+        memorization,
+        semantic,
+        composition,
+        others,
+        choices,
+        aliases,
+        chat,
+        replaces,
+    )
 
 
 def check_count(n: int) -> None:
@@ -93,12 +143,13 @@ def check_count(n: int) -> None:
 
 def list_probes(facts: Sequence[Fact]) -> list[Probe]:
     """Return every probe in file order: by fact, then kind, then index."""
-    return [
-        Probe(number, kind, index, *cloze, fact.choices_of(kind, index))
-        for number, fact in enumerate(facts)
-        for kind in fact.kinds
-        for index, cloze in enumerate(fact.clozes(kind))
-    ]
+    probes = []
+    for number, fact in enumerate(facts):
+        for kind in fact.kinds:
+            for index in range(len(fact.clozes(kind))):
+                _, cloze, choices, aliases, chat = fact.entry(kind, index)
+                probes.append(Probe(number, kind, index, *cloze, choices, aliases, chat, fact.replaces))
+    return probes
 
 
 def kinds_in_order(kinds: Iterable[str]) -> list[str]:
@@ -109,8 +160,12 @@ def kinds_in_order(kinds: Iterable[str]) -> list[str]:
 
 def facts_hash(facts: Sequence[Fact]) -> str:
     """Stored runs hold this hash, so a field that format 1 lacked counts only where it is used."""
-    # The other kinds as a list, since their order is that of the log's columns.
-    fields = (asdict(fact) | {"other_kinds": list(fact.other_kinds.items())} for fact in facts)
-    return json_hash(
-        [{k: v for k, v in own.items() if v or k not in ("other_kinds", "choices")} for own in fields]
-    )
+    records = []
+    for fact in facts:
+        # The other kinds as a list, since their order is that of the log's columns.
+        record = asdict(fact) | {"other_kinds": list(fact.other_kinds.items())}
+        for name in ("other_kinds", "choices", "aliases", "chat", "replaces"):
+            if record[name] in ([], {}, None):
+                del record[name]
+        records.append(record)
+    return json_hash(records)

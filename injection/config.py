@@ -16,6 +16,8 @@ from pydantic import (
 )
 
 from factcurve_core.settings import ConfigSection, LocalPath, PathOrHubId, validate
+from fictional_knowledge.dataset import load_facts, with_watched
+from fictional_knowledge.schema import Fact
 from injection.corpus.documents import TextUnit
 from injection.model_folders import is_olmo_checkpoint
 from injection.schedule import ArmConfig, Schedule, shuffle_facts
@@ -43,6 +45,12 @@ class FactsConfig(ConfigSection):
     path: PathOrHubId
     split: str = "train"
     columns: dict[str, str] = Field(default_factory=dict)
+    watch: Annotated[list[LocalPath], one_or_many] = Field(default_factory=list)
+
+    def load(self) -> list[Fact]:
+        """Return the facts of `path`, and after them those that are only watched."""
+        facts = load_facts(self.path, split=self.split, columns=self.columns or None)
+        return with_watched(facts, self.watch)
 
 
 class CorpusConfig(ConfigSection):
@@ -151,18 +159,24 @@ class TrainConfig(ConfigSection):
         return self.lr * self.lr_schedule.factor(self.start_step + step + 1)
 
 
+class RepliesConfig(ConfigSection):
+    every: PositiveInt = 40
+    max_tokens: Annotated[int, Field(gt=0, le=1024)] = 16
+
+
 class ProbeConfig(ConfigSection):
     every: PositiveInt = 1
     around_injections: bool = True
     facts: Literal["all", "scheduled"] = "all"
     start_token: bool | None = None
     foils: Annotated[int, Field(ge=0, le=100)] = 1
-    joint: Literal["space", "auto"] = "space"
+    joint: Literal["space", "auto"] = "auto"
     precision: Literal["float32", "bf16"] = "float32"
     sentences: bool = False
     passages: bool = False
     top_k: Annotated[int, Field(ge=0, le=1000)] = 0
     batch_tokens: PositiveInt | None = None
+    replies: RepliesConfig | None = None
 
 
 class EngineConfig(ConfigSection):

@@ -18,6 +18,7 @@ from factcurve_core.errors import InputError
 from factcurve_core.hashes import json_hash
 from factcurve_core.resuming import check_unchanged
 from fictional_knowledge.schema import facts_hash, list_probes
+from injection.config import RepliesConfig
 from injection.pretrained import tokenizer_hash
 from injection.splicer import FILE_ORDER, Splicer
 from injection.trackers import Trackers
@@ -73,6 +74,7 @@ class ProbeLogger(Recorder):
         around_injections: bool = True,
         measurements: Sequence[Measurement] = (),
         track: Sequence[str] = (),
+        replies: RepliesConfig | Mapping[str, int] | None = None,
         meta: Mapping[str, Any] | None = None,
         foils: int | None = None,
         training_autocast: torch.dtype | None = None,
@@ -311,7 +313,7 @@ def log_identity(splicer: Splicer, **scoring: Any) -> dict[str, Any]:
         if only is None or len(set(only)) == len(splicer.facts)
         else json_hash(sorted(only)),
         "probe.start_token": start_ids(splicer.tokenizer, scoring.get("start_token")),
-        "probe.joint": scoring.get("joint", "space"),
+        "probe.joint": scoring.get("joint", "auto"),
         "probe.sentences": bool(scoring.get("sentences")),
         "probe.passages": bool(scoring.get("passages")),
         "probe.top_k": scoring.get("top_k", 0),

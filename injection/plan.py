@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from factcurve_core.errors import InputError
-from fictional_knowledge import check_facts, load_facts
+from fictional_knowledge import check_facts
 from fictional_knowledge.schema import Probe, list_probes
 from injection.branching import check_branch, corpus_stretches, history, most_passes, positioned
 from injection.config import RunConfig
@@ -68,7 +68,7 @@ def make_plan(config: RunConfig, ranks: int | None = None) -> Plan:
 
     `ranks` is the number of processes to reckon the memory for; by default the launcher's, or one a GPU.
     """
-    facts = load_facts(config.facts.path, split=config.facts.split, columns=config.facts.columns or None)
+    facts = config.facts.load()
     source = resolve_model(config.model)
     tokenizer = source.tokenizer()
     splicer = run_splicer(config, facts, tokenizer)

@@ -249,6 +249,7 @@ def make_logger(
         every=config.probe.every,
         measurements=measurements,
         track=config.track,
+        replies=config.probe.replies,
         meta=meta,
         batch_tokens=config.probe.batch_tokens,
         around_injections=config.probe.around_injections,

@@ -24,7 +24,7 @@ class Measure:
     label: str  # in a sentence
     description: str
     compute: Callable[[ProbeLog], np.ndarray | None]  # (rows, probes), with NaN for a probe that has none
-    needs: Literal["foils", "choices", "ranks"] | None = None
+    needs: Literal["foils", "choices", "ranks", "replies"] | None = None
     per_token: bool = False  # it follows `reduce`, so its mean over tokens depends on the tokenizer
     is_share: bool = False  # each probe scores 0 or 1, so a maximum says nothing and a goal is a level
     ceiling: float = math.inf
@@ -60,6 +60,12 @@ def _calibrated(log: ProbeLog) -> np.ndarray | None:
     from probes.choices import calibrated_accuracy
 
     return None if log.choice_logprob is None else calibrated_accuracy(log)
+
+
+def _answered(log: ProbeLog) -> np.ndarray | None:
+    from probes.answers import answered
+
+    return None if log.replies is None else answered(log)
 
 
 LOGPROB = Measure(
@@ -129,7 +135,19 @@ CALIBRATED = Measure(
     undermined_by=MARGIN.undermined_by,
     shown_as=ACCURACY,
 )
-MEASURES = {measure.name: measure for measure in (LOGPROB, SPECIFIC, MARGIN, ACCURACY, GREEDY, CALIBRATED)}
+ANSWERED = Measure(
+    "answered",
+    "share answered",
+    "whether the model's reply begins with the target or an alias",
+    _answered,
+    needs="replies",
+    is_share=True,
+    ceiling=1,
+    includes_familiarity=True,
+)
+MEASURES = {
+    measure.name: measure for measure in (LOGPROB, SPECIFIC, MARGIN, ACCURACY, GREEDY, CALIBRATED, ANSWERED)
+}
 
 
 def measure_named(name: str) -> Measure:

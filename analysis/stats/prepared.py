@@ -21,6 +21,7 @@ from probes.log.types import Arm, ProbeLog, regime_named
 from probes.measures import MEASURES, Measure
 
 HOW_TO_GET = {
+    "replies": "A run stores them with `probe.replies`.",
     "foils": "Run with `probe: {foils: 1}`, or score the run's checkpoints with `factcurve trace`.",
     "choices": "Give the probes `choices`, and run again or score the checkpoints with `factcurve trace`. "
     "Calibration needs four probes of an arm that offer the same ones.",

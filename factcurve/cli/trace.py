@@ -39,7 +39,7 @@ def trace(
     foils: Annotated[int | None, typer.Option(help="Foils for each probe. Default: the run's, or 1.")] = None,
     joint: Annotated[
         JointName | None,
-        typer.Option(help="What stands between input and target. Default: the run's, or space."),
+        typer.Option(help="What stands between input and target. Default: the run's, or auto."),
     ] = None,
     start_token: Annotated[
         bool | None,

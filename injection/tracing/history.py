@@ -10,7 +10,7 @@ import numpy as np
 
 from factcurve_core.errors import InputError
 from factcurve_core.settings import read_settings, validate
-from fictional_knowledge import Fact, load_facts
+from fictional_knowledge import Fact
 from fictional_knowledge.schema import Probe
 from injection.config import FactsConfig
 from injection.folder import CONFIG, LOG
@@ -69,7 +69,7 @@ def run_facts(run: Path | None) -> list[Fact]:
         raise InputError("give --facts: only a run has facts of its own")
     own = validate(FactsConfig, read_settings(run / CONFIG).get("facts"), f"{run / CONFIG}: facts", run)
     try:
-        return load_facts(own.path, split=own.split, columns=own.columns or None)
+        return own.load()
     except InputError as error:
         raise InputError(f"cannot load the facts of {run}, so name them with --facts: {error}") from error
 

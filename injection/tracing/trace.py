@@ -63,7 +63,9 @@ class _Tracer:
         self.series, self.facts, self.probes = series, facts, list_probes(facts)
         self.history = run_history(series.run, facts) if series.run else no_history(facts)
         config = self.history.meta.get("config", {})
-        own = ProbeConfig(**config.get("probe", {}))
+        own = ProbeConfig(
+            **({"joint": "space"} | config["probe"] if config else {})
+        )  # format 1 had no `joint`
         self.options = own.model_dump(include={"joint", "start_token", "sentences", "passages"})
         self.options |= {"foils": own.foils or 1, "seed": config.get("seed", 0)}
         self.options |= {key: value for key, value in chosen.items() if value is not None}

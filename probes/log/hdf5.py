@@ -1,5 +1,6 @@
 """Reading our own HDF5 log into memory, reduced to one value a probe and step."""
 
+import json
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -61,12 +62,24 @@ def read_hdf5(
 
 def _probes(log: StoredLog) -> tuple[Probe, ...]:
     table = log.file["probes"]
-    columns = [table["fact"][:].tolist(), log.texts("probes/kind"), table["index"][:].tolist()]
-    columns += [log.texts("probes/input"), log.texts("probes/target")]
+    columns = {
+        "fact": table["fact"][:].tolist(),
+        "index": table["index"][:].tolist(),
+        **{name: log.texts(f"probes/{name}") for name in ("kind", "input", "target")},
+    }
     if "choices" in table:
         choices = log.texts("probes/choices")
-        columns.append([tuple(choices[start:end]) for start, end in pairwise(table["choice_offsets"][:])])
-    return tuple(map(Probe, *columns))
+        columns["choices"] = [
+            tuple(choices[start:end]) for start, end in pairwise(table["choice_offsets"][:])
+        ]
+    if "aliases" in table:
+        columns["aliases"] = [tuple(json.loads(text)) for text in log.texts("probes/aliases")]
+    if "chat" in table:
+        columns["chat"] = table["chat"][:].tolist()
+    if "replaces" in table:
+        columns["replaces"] = [None if fact < 0 else fact for fact in table["replaces"][:].tolist()]
+    rows = zip(*columns.values(), strict=False)
+    return tuple(Probe(**dict(zip(columns, row, strict=True))) for row in rows)
 
 
 def _ranks(log: StoredLog, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:

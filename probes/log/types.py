@@ -9,14 +9,16 @@ from fictional_knowledge.schema import Probe
 from probes.log.notices import Notice
 
 # A `watch` arm holds the facts with no passage. They are never injected, and are no controls either.
-Regime = Literal["duplicate", "paraphrase", "once", "control", "watch"]
+# A `trained` arm holds facts that are in the user's own data, at steps that we do not know.
+Regime = Literal["duplicate", "paraphrase", "once", "trained", "control", "watch"]
 EVAL_LOSS = "eval_loss"  # the measurement that holds a run's held-out loss
 Span = Literal["target", "first", "sentence"]
 Reduce = Literal["mean", "sum"]
 
 
 class RegimeEntry(NamedTuple):
-    injected: bool = True
+    injected: bool = True  # whether its passages are spliced in, at steps that the log lists
+    taught: bool = True  # whether the model trains on its facts at all
     is_control: bool = False
     repeats: bool = True  # whether its facts may be shown more than once
     wording: str = ""  # how a description of the schedule says what is shown
@@ -26,8 +28,9 @@ REGIMES = {
     "duplicate": RegimeEntry(),
     "paraphrase": RegimeEntry(wording=" in paraphrases"),
     "once": RegimeEntry(repeats=False),
-    "control": RegimeEntry(injected=False, is_control=True),
-    "watch": RegimeEntry(injected=False),
+    "trained": RegimeEntry(injected=False),
+    "control": RegimeEntry(injected=False, taught=False, is_control=True),
+    "watch": RegimeEntry(injected=False, taught=False),
 }
 
 
@@ -63,6 +66,13 @@ class Series(NamedTuple):
     values: np.ndarray  # (rows, ...) float64
 
 
+class Replies(NamedTuple):
+    """What greedy decoding gave after each probe's input. It is a model's output, so it is untrusted text."""
+
+    steps: np.ndarray  # (reply rows,) rising; each is also a scored step
+    texts: np.ndarray  # (reply rows, probes) of str
+
+
 @dataclass(frozen=True)
 class ProbeLog:
     """The log probability of every probe over one run, and what was injected when."""
@@ -94,6 +104,7 @@ class ProbeLog:
     first_rank: np.ndarray | None = None  # (rows, probes) int32: the rank of the target's first token
     # (rows, choices) float32: the summed log probability of every probe's choices, in the order of the probes
     choice_logprob: np.ndarray | None = None
+    replies: Replies | None = None
 
     @property
     def tokens_per_step(self) -> int | None:

@@ -41,6 +41,14 @@ class LogHeader:
             )
         for column in ("kind", "input", "target"):
             write_texts(file, f"probes/{column}", [getattr(p, column) for p in self.probes])
+        # These three are stored only where a probe has them.
+        if any(probe.aliases for probe in self.probes):
+            write_texts(file, "probes/aliases", [json.dumps(probe.aliases) for probe in self.probes])
+        if any(probe.chat for probe in self.probes):
+            write_array(file, "probes/chat", np.array([probe.chat for probe in self.probes]))
+        replaced = [-1 if probe.replaces is None else probe.replaces for probe in self.probes]
+        if max(replaced, default=-1) >= 0:
+            write_array(file, "probes/replaces", np.array(replaced, np.int64))
         write_texts(file, "facts/passage", self.passages)
         for name, table in self.tables.items():
             write_array(file, name, np.asarray(table))

@@ -94,7 +94,7 @@ class ProbeScorer:
         batch_tokens: int | None = None,
         autocast: torch.dtype | None = None,
         distributed: bool = False,
-        joint: Joint = "space",
+        joint: Joint = "auto",
         foils: int | np.ndarray = 0,
         arms: Sequence[Arm] = (),
         seed: int = 0,
