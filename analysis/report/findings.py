@@ -177,10 +177,12 @@ def _lost(result: Analysis, risen: Sequence[Verdict]) -> Iterator[str]:
     together = result.claims.lost_together.get(kind, Estimate())
     if result.test.above(together) and not all(verdict.forgetting for verdict in own):
         sentences.append(f"Taken together, the arms lost part of their gain on {kind} probes.")
+    if not sentences and any(verdict.evidence.lost.positive for verdict in own):
+        sentences.append(
+            "Part of the gain may have been lost: its own interval says so, but not the test of all claims together."
+        )
     if not sentences:
-        alone = any(verdict.evidence.lost.positive for verdict in own)
-        reason = ", given how many claims this report tests" if alone else ""
-        sentences.append(f"No clear part of the gain was lost{reason}.")
+        sentences.append("No clear part of the gain was lost.")
     alike = [verdict.evidence for verdict in own if verdict.evidence.measure is evidence.measure]
     fall = _by_arm(alike, "lost", evidence.gain)
     sentences.append(
