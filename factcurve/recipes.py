@@ -5,10 +5,11 @@ import logging
 import shlex
 import shutil
 import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from factcurve_core.errors import InputError, missing_file
+from factcurve_core.errors import InputError, did_you_mean, missing_file
 from factcurve_core.files import replacing
 
 logger = logging.getLogger("factcurve")
@@ -70,10 +71,51 @@ def shipped_folder() -> Path:
     return package / "data" if (package / "data").is_dir() else package.parent / "data"
 
 
-def copy_recipes(folder: Path, *, skip_edited: bool = False) -> list[str]:
+def files_for(recipes: Sequence[str]) -> set[str]:
+    """Return the names of these recipes, and of the shipped and outside files that they need. No recipe means all."""
+    shipped = {path.name: path for path in shipped_folder().iterdir() if path.is_file()}
+    if not recipes:
+        return {*shipped, *OUTSIDE_FILES}
+    by_stem = {name.split(".")[0]: name for name in sorted(shipped, key=lambda name: name.endswith(".yaml"))}
+    waiting = []
+    for recipe in recipes:
+        if recipe not in shipped and recipe not in by_stem:
+            raise InputError(f"there is no recipe '{recipe}'; {did_you_mean(recipe, by_stem)}")
+        waiting.append(by_stem.get(recipe, recipe))
+    from factcurve_core.settings import read_yaml  # pydantic would slow `--help`
+
+    settings = {name: read_yaml(path) for name, path in shipped.items() if name.endswith(".yaml")}
+    needed = set()
+    while waiting:
+        name = waiting.pop()
+        if name in needed:
+            continue
+        needed.add(name)
+        for text in _texts_in(settings.get(name)):
+            if text in shipped or text in OUTSIDE_FILES:
+                waiting.append(text)
+            # A recipe that reads from another's results needs that one too.
+            waiting += [
+                other for other, values in settings.items() if Path(text).is_relative_to(values["out"])
+            ]
+    return needed
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        yield from _texts_in(list(value.values()))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts_in(item)
+
+
+def copy_recipes(folder: Path, recipes: Sequence[str] = (), *, skip_edited: bool = False) -> list[str]:
     """Copy the shipped files and return their names. An edited one stops it all, unless it is to be skipped."""
     sources = []
-    for source in sorted(path for path in shipped_folder().iterdir() if path.is_file()):
+    for name in sorted(files_for(recipes) - OUTSIDE_FILES.keys()):
+        source = shipped_folder() / name
         target = folder / source.name
         if not target.exists() or target.read_bytes() == source.read_bytes():
             sources.append(source)
@@ -88,11 +130,11 @@ def copy_recipes(folder: Path, *, skip_edited: bool = False) -> list[str]:
     return [source.name for source in sources]
 
 
-def fetch_outside_files(folder: Path) -> list[str]:
+def fetch_outside_files(folder: Path, recipes: Sequence[str] = ()) -> list[str]:
     """Download those that the folder lacks, and return their names. One that fails does not stop the others."""
     fetched, failures = [], []
-    for name, source in OUTSIDE_FILES.items():
-        target = folder / name
+    for name in sorted(files_for(recipes) & OUTSIDE_FILES.keys()):
+        source, target = OUTSIDE_FILES[name], folder / name
         if target.exists() or target.is_symlink():
             if not target.is_file() or hashlib.sha256(target.read_bytes()).hexdigest() != source.sha256:
                 logger.warning(

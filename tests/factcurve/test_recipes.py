@@ -163,3 +163,26 @@ def test_other_errors_do_not_mention_fetching(cli, tmp_path):
     for name in ("webquestions_train.json", "mine.json"):
         outcome = cli("facts", "check", tmp_path / name)
         assert outcome.code == 2 and "--fetch" not in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("names", "copied"),
+    [
+        (["biographies"], {"biographies.yaml", "biographies.jsonl.gz"}),
+        (["doses.yaml", "my-facts"], {"doses.yaml", "dose-facts.json.gz", "my-facts.csv"}),
+        (["knowing-fit"], {"knowing-fit.yaml", "knowing-primer.yaml"}),
+    ],
+)
+def test_only_the_named_recipes_and_what_they_need_are_copied(cli, tmp_path, names, copied):
+    assert cli("recipes", tmp_path, *names).code == 0
+    assert {path.name for path in tmp_path.iterdir()} == copied
+
+
+def test_a_recipe_needs_only_its_own_outside_files():
+    assert recipes.files_for(["forecast"]) == {"forecast.yaml", "webquestions_train.json"}
+
+
+def test_an_unknown_recipe_copies_nothing(cli, tmp_path):
+    outcome = cli("recipes", tmp_path / "new", "doses", "biografies")
+    assert outcome.code == 2 and "biographies" in outcome.err
+    assert not (tmp_path / "new").exists()
