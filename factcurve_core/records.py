@@ -1,4 +1,4 @@
-"""The one reader of records: JSON, JSON Lines, CSV as spreadsheets save it, and Parquet, compressed or not."""
+"""The one reader of records: JSON, JSON Lines, CSV, Markdown tables, .xlsx and Parquet, compressed or not."""
 
 import csv
 import io
@@ -6,18 +6,21 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from factcurve_core.errors import InputError
 from factcurve_core.text import MAX_LINE_CHARACTERS, open_bytes, plain_suffix, text_lines, too_large
+from factcurve_core.workbooks import read_sheets
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 RECORD_SUFFIXES = (*JSON_SUFFIXES, ".parquet", ".csv", ".tsv")
+MAX_RECORDS = 1_000_000  # of a file that has a limit in bytes, and so is held whole
 _SEPARATORS = ",;\t|"
 _TITLE_ROWS = 20  # how far down a CSV file its header is looked for
 _VISIBLE = re.compile(r"\S")
+_RULE = re.compile(r"[-=:+]{3,}|:-+|-+:|--")  # a cell of the line under a Markdown table's header
 
 
 class Record(NamedTuple):
@@ -26,7 +29,7 @@ class Record(NamedTuple):
 
 
 class Cells(dict[str, str]):
-    """A row of a CSV file. Its values are all text, even where they spell a number or a list."""
+    """A row of a CSV file or a workbook. Its values are all text, even where they spell a number or a list."""
 
 
 def fold(name: str) -> str:
@@ -52,25 +55,50 @@ def iter_records(
         only_expected: other columns may be left out, which saves reading them from Parquet.
         never_wrapper: keys that show a lone object to be a record, whatever list it holds.
     """
-    wanted, suffix = set(map(fold, expected)), plain_suffix(path)
+    wanted = set(map(fold, expected))
     with open_bytes(path, max_bytes) as stream:
         if stream.peek(4).startswith(b"PAR1"):
-            yield from _parquet_records(stream, path, wanted if only_expected else set(), max_bytes)
-            return
-        if stream.peek(4).startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-            raise InputError(f"{path} is a workbook or an archive. Unpack it, or save it as CSV.")
-        rest, head, filled = text_lines(stream, path, max_bytes), [], 0
-        while filled < _TITLE_ROWS and (line := next(rest, "")):
-            head.append(line)
-            filled += not line.isspace()
-        lines, limit = itertools.chain(head, rest), max_bytes or MAX_LINE_CHARACTERS
-        if suffix in JSON_SUFFIXES or re.match(r"\s*(\[\s*)?\{", "".join(line[:200] for line in head)):
-            values = _json_values(lines, path, limit, unique_keys)
-            yield from _json_records(values, path, wanted, set(map(fold, never_wrapper)))
-        elif suffix == ".parquet" and not _header(head or [""], wanted)[2]:
-            raise InputError(f"{path} is truncated, damaged or not Parquet. Write or download it again.")
-        elif filled:
-            yield from _csv_records(lines, path, *_header(head, wanted)[:2])
+            records = _parquet_records(stream, path, wanted if only_expected else set(), max_bytes)
+        elif stream.peek(4).startswith(b"PK\x03\x04"):
+            records = _workbook_records(read_sheets(stream, path, max_bytes), path, wanted)
+        elif stream.peek(4).startswith(b"\xd0\xcf\x11\xe0"):
+            raise InputError(f"{path} is an old or encrypted workbook. Save it as .xlsx or CSV.")
+        else:
+            lines = text_lines(stream, path, max_bytes)
+            limit = max_bytes or MAX_LINE_CHARACTERS
+            records = _text_records(lines, path, wanted, set(map(fold, never_wrapper)), limit, unique_keys)
+        for count, record in enumerate(records, 1):
+            if max_bytes and count > MAX_RECORDS:
+                raise too_many_rows(path)
+            yield record
+
+
+def too_many_rows(path: str | Path) -> InputError:
+    return InputError(f"{path} is past the limit of {MAX_RECORDS:,} rows for such a file")
+
+
+def _text_records(
+    rest: Iterator[str], path: Path, wanted: set[str], whole: set[str], limit: int, unique_keys: bool
+) -> Iterator[Record]:
+    head, filled = [], 0
+    while filled < _TITLE_ROWS and (line := next(rest, "")):
+        head.append(line)
+        filled += not line.isspace()
+    lines, suffix = itertools.chain(head, rest), plain_suffix(path)
+    if suffix in JSON_SUFFIXES or re.match(r"\s*(\[\s*)?\{", "".join(line[:200] for line in head)):
+        yield from _json_records(_json_values(lines, path, limit, unique_keys), path, wanted, whole)
+        return
+    # The header is the line, under the separator, that fits best.
+    candidates = list(itertools.product(range(len(head)), _SEPARATORS))
+    fits = [_header_fit(head[start].split(separator), wanted) for start, separator in candidates]
+    if suffix in (".parquet", ".xlsx") and not any(known for known, _ in fits):
+        name = {".parquet": "Parquet", ".xlsx": "a workbook"}[suffix]
+        raise InputError(f"{path} is truncated, damaged or not {name}. Write or download it again.")
+    if filled:
+        start, separator = candidates[fits.index(max(fits))]
+        markdown = separator == "|" and head[start].lstrip().startswith("|")
+        rows = _csv_rows(itertools.islice(lines, start, None), path, start, separator, markdown)
+        yield from _table_records(rows, separator)
 
 
 def _json_values(
@@ -159,12 +187,9 @@ def _parquet_records(
     import pyarrow.parquet
 
     try:
-        with pyarrow.parquet.ParquetFile(
-            stream if stream.seekable() else io.BytesIO(stream.read(max_bytes))
-        ) as file:
-            groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
-            if max_bytes and sum(group.total_byte_size for group in groups) > max_bytes:
-                raise too_large(path, max_bytes)
+        with pyarrow.parquet.ParquetFile(stream if stream.seekable() else io.BytesIO(stream.read())) as file:
+            if max_bytes:
+                _check_parquet_size(file, path, max_bytes)
             columns = [name for name in file.schema_arrow.names if fold(name) in wanted]
             rows = (
                 row for batch in file.iter_batches(256, columns=columns or None) for row in batch.to_pylist()
@@ -176,36 +201,79 @@ def _parquet_records(
         ) from error
 
 
-def _header(head: list[str], wanted: set[str]) -> tuple[int, str, int]:
-    """Return the header's line and separator, and how many of the wanted names it has."""
+def _check_parquet_size(file: Any, path: Path, max_bytes: int) -> None:
+    if file.metadata.num_rows > MAX_RECORDS:
+        raise too_many_rows(path)
+    groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
+    if sum(group.total_byte_size for group in groups) > max_bytes:
+        raise too_large(path, max_bytes)
+    # The stated sizes count a repeated value once, so decode it all, a little at a time.
+    for size in itertools.accumulate(batch.nbytes for batch in file.iter_batches(64)):
+        if size > max_bytes:
+            raise too_large(path, max_bytes)
 
-    def fit(candidate: tuple[int, str]) -> tuple[int, int]:
-        cells = [cell.strip(' "') for cell in head[candidate[0]].rstrip("\n").split(candidate[1])]
-        known = len(wanted.intersection(map(fold, cells)))
-        return known, 0 if known else sum(map(bool, cells))
 
-    best = max(itertools.product(range(len(head)), _SEPARATORS), key=fit)
-    return *best, fit(best)[0]
+def _header_fit(cells: Sequence[str], wanted: set[str]) -> tuple[int, int]:
+    """Rank a row as the header: by its wanted names, or without any by its filled cells."""
+    names = [cell.strip(' "\n') for cell in cells]
+    known = len(wanted.intersection(map(fold, names)))
+    return known, 0 if known else sum(map(bool, names))
 
 
-def _csv_records(lines: Iterable[str], path: Path, start: int, separator: str) -> Iterator[Record]:
+def _workbook_records(sheets: dict[str, list[list[str]]], path: Path, wanted: set[str]) -> Iterator[Record]:
+    tables = {}  # by sheet: how well its header fits, and its rows from the header on
+    for name, cells in sheets.items():
+        rows = [(f"{path}, sheet '{name}', row {n}", row) for n, row in enumerate(cells, 1) if any(row)]
+        fits = [_header_fit(row, wanted) for _, row in rows[:_TITLE_ROWS]]
+        if fits:
+            tables[name] = (max(fits), rows[fits.index(max(fits)) :])
+    if not tables:
+        return
+    # One known name is what a sheet of notes may have too.
+    likely = [name for name, ((known, _), _) in tables.items() if known > 1]
+    if len(likely) > 1:
+        raise InputError(
+            f"{path} has a table in each of the sheets {', '.join(map(repr, likely))}. Join them, or hide all but one."
+        )
+    _, rows = max(tables.values(), key=lambda table: table[0])
+    yield from _table_records(iter(rows), "")
+
+
+def _csv_rows(
+    lines: Iterable[str], path: Path, start: int, separator: str, markdown: bool
+) -> Iterator[tuple[str, list[str]]]:
+    """Yield each row's place and cells. `start` lines of the file come before `lines`."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-    body = itertools.islice(lines, start, None)
-    reader = csv.reader(body, delimiter=separator, skipinitialspace=True, strict=True)
+    if markdown:  # it has no quotes, and a backslash escapes only a bar
+        lines = (re.sub(r"\\(?!\|)", r"\\\\", line) for line in lines)
+        reader = csv.reader(lines, delimiter="|", quoting=csv.QUOTE_NONE, escapechar="\\")
+    else:
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    fence_closed = False
     try:
-        header = [cell.strip() for cell in next(reader)]
-        # A repeated name gets trailing spaces: both columns are kept, and whoever looks one up can refuse it.
-        columns = [name + " " * header[:number].count(name) for number, name in enumerate(header)]
-        for cells in reader:
-            place, cells = f"{path}, line {start + reader.line_num}", [cell.strip() for cell in cells]
-            if any(cells[len(columns) :]):
-                raise InputError(
-                    f"{place} has {len(cells)} cells, but the header has {len(columns)}. "
-                    f"Put quotes around a value that holds {separator!r}."
-                )
-            if any(cells) and cells != header:  # files joined end to end repeat it
-                yield Record(
-                    place, Cells(itertools.zip_longest(columns, cells[: len(columns)], fillvalue=""))
-                )
+        for row in reader:
+            place, cells = f"{path}, line {start + reader.line_num}", [cell.strip() for cell in row]
+            if cells == ["```"]:
+                fence_closed = True
+            elif fence_closed and any(cells):
+                raise InputError(f"{place} comes after the ``` that ends the table. Remove one of them.")
+            else:
+                yield place, cells
     except csv.Error as error:
         raise InputError(f"{path}, line {start + reader.line_num}: not valid CSV ({error})") from error
+
+
+def _table_records(rows: Iterator[tuple[str, list[str]]], separator: str) -> Iterator[Record]:
+    """The first row is the header."""
+    _, header = next(rows, ("", []))
+    # A repeated name gets trailing spaces: both columns are kept, and whoever looks one up can refuse it.
+    columns = [name + " " * header[:number].count(name) for number, name in enumerate(header)]
+    for number, (place, cells) in enumerate(rows):
+        if any(cells[len(columns) :]):
+            raise InputError(
+                f"{place} has {len(cells)} cells, but the header has {len(columns)}. "
+                f"Put quotes around a value that holds {separator!r}."
+            )
+        is_rule = all(_RULE.fullmatch(cell) or (cell == "-" and not number) for cell in cells if cell)
+        if any(cells) and not is_rule and cells != header:  # files joined end to end repeat the header
+            yield Record(place, Cells(itertools.zip_longest(columns, cells[: len(columns)], fillvalue="")))

@@ -31,14 +31,23 @@ def too_large(path: str | Path, limit: int) -> InputError:
 
 @contextmanager
 def open_bytes(path: str | Path, max_bytes: int | None = None) -> Iterator[io.BufferedReader]:
-    """Yield the file's content, unpacked. It is opened once, so it may be a pipe."""
+    """Yield the file's content, unpacked. It is opened once, so it may be a pipe.
+
+    Content past `max_bytes` is refused here, before a parser has spent time and memory on its start.
+    """
     try:
         with open(path, "rb") as file:
             if max_bytes and os.fstat(file.fileno()).st_size > max_bytes:
                 raise too_large(path, max_bytes)
             with unpacked(file, path) as stream:
                 refuse_lfs_pointer(stream.peek(64), path)
-                yield stream
+                if not max_bytes or stream.seekable():
+                    yield stream
+                    return
+                data = stream.read(max_bytes + 1)  # only reading tells the size of a pipe or a packed file
+                if len(data) > max_bytes:
+                    raise too_large(path, max_bytes)
+                yield io.BufferedReader(io.BytesIO(data))
     except (*UNPACKING_ERRORS, UnicodeError) as error:
         if isinstance(error, OSError) and error.strerror:
             raise InputError(f"cannot read {path}: {error.strerror}") from error
@@ -56,13 +65,11 @@ def is_binary(stream: io.BufferedReader) -> bool:
 
 
 def text_lines(stream: io.BufferedReader, path: str | Path, max_bytes: int | None = None) -> Iterator[str]:
-    """Yield lines that end in `\\n`. Without a limit on the whole text, there is one on each line."""
+    """Yield lines that end in `\\n`. A line may be as long as the stream's own limit, if it has one."""
     text = io.TextIOWrapper(stream, encoding_of(stream), errors="surrogateescape")
-    longest, number, size = max_bytes or MAX_LINE_CHARACTERS, 0, 0
+    longest, number = max_bytes or MAX_LINE_CHARACTERS, 0
     while line := text.readline(longest + 1):
-        number, size = number + 1, size + len(line)
-        if max_bytes and size > max_bytes:
-            raise too_large(path, max_bytes)
+        number += 1
         if len(line) > longest:
             raise InputError(f"{path}, line {number}: past the limit of {longest:,} characters. Split it.")
         if not is_unicode(line):

@@ -2,6 +2,7 @@
 
 from factcurve_core.errors import InputError
 from fictional_knowledge.biography import biography_facts
+from fictional_knowledge.clozes import with_clozes
 from fictional_knowledge.dataset import load_facts, save_facts
 from fictional_knowledge.rules import Problem, check_facts
 from fictional_knowledge.schema import Cloze, Fact, Probe
@@ -18,4 +19,5 @@ __all__ = [
     "load_facts",
     "save_facts",
     "template_facts",
+    "with_clozes",
 ]

@@ -8,7 +8,8 @@ from typing import Any
 from factcurve_core.errors import InputError
 from factcurve_core.records import fold
 from factcurve_core.text import is_unicode
-from fictional_knowledge.cells import cell_texts, spelled_list
+from fictional_knowledge.cells import cell_text, cell_texts, spelled_list
+from fictional_knowledge.choices import with_answer
 from fictional_knowledge.rules import Problem
 from fictional_knowledge.schema import PAPER_KINDS, Cloze, Fact, ProbeEntry, make_fact
 
@@ -20,7 +21,17 @@ TEXT_LISTS = (
 COLUMNS = ("train_context", *TEXT_LISTS, "probes", "replaces")
 PROBE_KEYS = ("kind", "input", "target", "choices", "aliases", "chat")
 MAX_KIND_CHARACTERS = 80
-PASSAGE_NAMES = ("train_context", "passage", "context", "document", "paragraph", "text", "fact_text", "story")
+PASSAGE_NAMES = (
+    "train_context",
+    "passage",
+    "context",
+    "document",
+    "paragraph",
+    "text",
+    "fact_text",
+    "story",
+    "statement",
+)
 _PROBE_LIKE = re.compile(
     r"input|target|probe|question|answer|choice|option|distractor|prompt|cloze|query|completion|paraphrase"
 )
@@ -55,7 +66,9 @@ def _probe_record(entry: ProbeEntry) -> dict[str, Any]:
 def updated_record(record: dict[str, Any], fact: Fact) -> dict[str, Any]:
     """Return `fact` as a record, with the user's own columns of the `record` that it grew from."""
     return {
-        key: value for key, value in record.items() if key != "probes" or not _listed(record)
+        key: value
+        for key, value in record.items()
+        if key != "replaces" and (key != "probes" or not _listed(record))
     } | to_record(fact)
 
 
@@ -73,11 +86,7 @@ def from_record(record: dict[str, Any], place: str) -> Fact:
         read_probe(entry, f"{place}, probes[{number}]") for number, entry in enumerate(_listed(record))
     ]
     paraphrases = _texts(record, "paraphrases", place)
-    replaces = record.get("replaces")
-    if replaces is not None and (type(replaces) is not int or replaces < 0):
-        raise InputError(
-            f"{place}, replaces: expected the number of a fact, from 0, found {_describe(replaces)}"
-        )
+    replaces = fact_number(record.get("replaces"), place)
     # A passage under another key must not turn a fact into one that is only watched.
     elsewhere = "train_context" not in record and any(
         difflib.get_close_matches(key.lower(), PASSAGE_NAMES, 1, 0.8) and record[key] for key in record
@@ -96,8 +105,20 @@ def from_record(record: dict[str, Any], place: str) -> Fact:
 def with_lists(row: dict[str, str], place: str) -> dict[str, Any]:
     """Return a record that was saved as a row of text cells with its lists again."""
     record = with_standard_keys(row, place)
-    record |= {key: cell_texts(record[key], f"{place}, {key}") for key in TEXT_LISTS if key in record}
-    return record | ({"probes": entries} if (entries := spelled_list(record.get("probes", ""))) else {})
+    for key in set(TEXT_LISTS).intersection(record):
+        record[key] = list(filter(None, cell_texts(record[key], f"{place}, {key}")))
+    entries = spelled_list(record.get("probes", ""))
+    if entries:
+        record["probes"] = entries
+    return record
+
+
+def fact_number(value: Any, place: str) -> int | None:
+    """Read `replaces`, which a table holds as text, and pandas as a float."""
+    text = cell_text(value, f"{place}, replaces").strip()
+    if text and not re.fullmatch(r"[0-9]{1,9}(\.0)?", text):
+        raise InputError(f"{place}, replaces: expected the number of a fact, from 0, found '{text:.60}'")
+    return int(float(text)) if text else None
 
 
 def has_probe_lists(record: dict[str, Any]) -> bool:
@@ -114,23 +135,24 @@ def read_probe(entry: Any, place: str) -> ProbeEntry:
     entry = with_standard_keys(entry, place, PROBE_KEYS)
     if missing := [key for key in PROBE_KEYS[:3] if entry.get(key) is None]:
         raise InputError(f"{place}: there is no '{missing[0]}'. A probe needs a kind, an input and a target.")
-    kind, text, target = (_text(entry[key], f"{place}, {key}") for key in PROBE_KEYS[:3])
+    kind, text = (_text(entry[key], f"{place}, {key}") for key in ("kind", "input"))
+    # A list of answers is the target and its aliases.
+    listed = isinstance(entry["target"], list) and entry["target"]
+    answers = _texts(entry, "target", place) if listed else (_text(entry["target"], f"{place}, target"),)
+    answers += _texts(entry, "aliases", place)
     kind = kind.strip().lower() if kind.strip().lower() in PAPER_KINDS else kind.strip()
     if len(kind) > MAX_KIND_CHARACTERS or not kind.isprintable():
         raise InputError(
             f"{place}, kind: write a name of up to {MAX_KIND_CHARACTERS} characters, on one line"
         )
-    given = _texts(entry, "choices", place)
-    distinct = {choice.strip(): choice for choice in (*given, target)}
-    if given and len(distinct) < 2:
-        raise InputError(
-            f"{place}, choices: the target is the only one. Add a wrong choice, or remove the key."
-        )
-    choices = tuple(distinct.values()) if given else ()
+    target, choices = answers[0], _texts(entry, "choices", place)
+    if choices:
+        target, choices = with_answer(answers, choices, place)
     chat = entry.get("chat") or False
     if not isinstance(chat, bool):
         raise InputError(f"{place}, chat: expected true or false, found {_describe(chat)}")
-    return ProbeEntry(kind, Cloze(text, target), choices, _texts(entry, "aliases", place), chat)
+    aliases = tuple(dict.fromkeys(alias for alias in answers[1:] if alias != target))
+    return ProbeEntry(kind, Cloze(text, target), choices, aliases, chat)
 
 
 def unused_columns(records: Sequence[dict[str, Any]]) -> Iterator[Problem]:

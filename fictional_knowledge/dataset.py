@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from factcurve_core.errors import InputError, did_you_mean, no_such_file
 from factcurve_core.files import replacing, write_text
 from factcurve_core.hub import is_hub_id
-from factcurve_core.records import Cells, Record, fold, iter_records
+from factcurve_core.records import MAX_RECORDS, Cells, Record, fold, iter_records, too_many_rows
 from factcurve_core.tables import RecordTable
 from factcurve_core.text import too_large
+from fictional_knowledge.benchmarks import bear_records, counterfact_records, is_bear
 from fictional_knowledge.columns import (
     COLUMNS,
     PASSAGE_NAMES,
@@ -24,11 +25,13 @@ from fictional_knowledge.columns import (
     with_lists,
     with_standard_keys,
 )
-from fictional_knowledge.rows import USUAL_NAMES, Reading, find_roles, read_rows
+from fictional_knowledge.roles import USUAL_NAMES, find_roles, with_paths
+from fictional_knowledge.rows import Reading, read_rows
 from fictional_knowledge.rules import Problem
-from fictional_knowledge.schema import Fact
+from fictional_knowledge.schema import Fact, check_versions
 
 MAX_BYTES = 512 * 2**20
+MAX_WATCHED_BEAR = 200  # each has 25 to 60 choices, which are scored at every step
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 SUFFIXES = (".json", *JSON_LINES_SUFFIXES, ".parquet")
 
@@ -38,7 +41,7 @@ log = logging.getLogger("factcurve")
 def load_facts(
     source: str | Path, split: str = "train", *, columns: Mapping[str, str] | None = None
 ) -> list[Fact]:
-    """Read facts from a JSON, JSON Lines, CSV or Parquet file, a dataset folder, or a hub id.
+    """Read facts from a JSON, JSON Lines, CSV, .xlsx or Parquet file, a dataset folder, or a hub id.
 
     Each record is a whole fact, or else one probe. `columns` maps roles, such as "input", to the file's own
     names where those are not usual ones. `split` applies to folders and hub ids. Text is kept as it is stored.
@@ -49,8 +52,17 @@ def load_facts(
 
 def with_watched(facts: Sequence[Fact], sources: Sequence[str | Path]) -> list[Fact]:
     """Add the facts of other files without their passages, so that they are scored and never trained on."""
-    watched = [fact for source in sources for fact in load_facts(source)]
-    return [*facts, *(replace(fact, passage="", paraphrases=(), replaces=None) for fact in watched)]
+    check_versions(facts, "the facts")  # a caller's own list may be a slice, whose numbers are off
+    joined = list(facts)
+    for source in sources:
+        watched, start = load_facts(source), len(joined)
+        if is_bear(Path(source).expanduser()) and len(watched) > MAX_WATCHED_BEAR:
+            log.info(f"{source}: watching {MAX_WATCHED_BEAR} of its {len(watched):,} facts, evenly spread.")
+            watched = [watched[n * len(watched) // MAX_WATCHED_BEAR] for n in range(MAX_WATCHED_BEAR)]
+        for fact in watched:
+            older = None if fact.replaces is None else start + fact.replaces
+            joined.append(replace(fact, passage="", paraphrases=(), replaces=older))
+    return joined
 
 
 class Dataset(NamedTuple):
@@ -63,21 +75,29 @@ def load_dataset(
     source: str | Path, split: str = "train", columns: Mapping[str, str] | None = None
 ) -> Dataset:
     path, columns = Path(source).expanduser(), columns or {}
-    if path.is_dir() or (isinstance(source, str) and is_hub_id(source)):
+    if is_bear(path) and not columns:
+        rows = [Record(str(source), record) for record in bear_records(path)]
+    elif path.is_dir() or (isinstance(source, str) and is_hub_id(source)):
         rows = _read_dataset(str(path), split)
     elif path.exists():
         expected = [*COLUMNS, *USUAL_NAMES, *filter(None, columns.values())]
-        whole = [*PASSAGE_NAMES[:3], "probes"]
+        whole = [*PASSAGE_NAMES[:3], "probes", "requested_rewrite"]
         rows = list(iter_records(path, expected, max_bytes=MAX_BYTES, unique_keys=True, never_wrapper=whole))
     else:
         raise InputError(
-            f"{source}: no such file. Give a JSON, JSON Lines, CSV or Parquet file of facts, "
+            f"{source}: no such file. Give a JSON, JSON Lines, CSV, .xlsx or Parquet file of facts, "
             "or a hub id such as kaist-ai/fictional-knowledge."
         ) from no_such_file(path)
     if not rows:
         raise InputError(f"{source} holds no facts. Make some with `factcurve facts generate`.")
     records, assumed, unused = _read_records(source, rows, columns)
     facts = [from_record(record, f"{source}, fact {number}") for number, record in enumerate(records)]
+    if any(fact.replaces is not None for fact in facts) and not path.is_file() and set(split) & set("[+"):
+        raise InputError(
+            f"{source}: the split '{split}' would renumber the facts that `replaces` names. Load a whole split, "
+            "and choose the facts in the schedule."
+        )
+    check_versions(facts, source)
     if assumed:
         log.info(f"{source}: {' '.join(assumed)}")
     for problem in unused:
@@ -92,12 +112,21 @@ def _read_records(source: str | Path, rows: list[Record], columns: Mapping[str, 
         (with_lists if cells else with_standard_keys)(row, f"{source}, fact {number}")
         for number, (_, row) in enumerate(rows)
     ]
+    if not columns and not cells and "requested_rewrite" in records[0] and "train_context" not in records[0]:
+        pairs = counterfact_records(rows)
+        n = len(pairs) // 2
+        said = f"Read as CounterFact: facts 0-{n - 1} are true and only watched, and {n}-{2 * n - 1} replace them."
+        return Reading(pairs, [said], [])
     # With `train_context`, typed records are whole facts unless the user says otherwise.
     if not columns and not cells and any("train_context" in record for record in records):
         return Reading(records, [], list(unused_columns(records)))
     table = RecordTable(Path(source), list(dict.fromkeys(key for _, row in rows for key in row)), rows)
+    table, columns = with_paths(table, columns)
     roles = find_roles(table, columns)
-    if (roles["input"] or roles["target"]) and ("input" in columns or not any(map(has_probe_lists, records))):
+    one_liners = any(fold(column) == "statement" for column in roles["passage"])
+    if (roles["input"] or roles["target"] or one_liners) and (
+        "input" in columns or not any(map(has_probe_lists, records))
+    ):
         return read_rows(table, columns)
     if extra := [role for role in columns if role not in ("passage", "paraphrases")]:
         raise InputError(
@@ -110,15 +139,17 @@ def _read_records(source: str | Path, rows: list[Record], columns: Mapping[str, 
         if role in columns or (role == "passage" and any(map(has_probe_lists, records)))
         if roles[role] and fold(roles[role][0]) != fold(key)
     }
-    records = [
-        record | {key: record.pop(old) for old, key in renamed.items() if old in record} for record in records
-    ]
+    for record, (_, row) in zip(records, table.rows, strict=True):
+        for old, key in renamed.items():
+            if old in record or old in row:  # the row also has the columns that a path names
+                record[key] = record.pop(old, row.get(old))
     assumed = [f"Read '{old}' as '{key}'." for old, key in renamed.items()]
     return Reading(records, assumed, list(unused_columns(records)))
 
 
 def save_facts(facts: Sequence[Fact], path: str | Path) -> None:
     """Write facts as JSON, or as JSON Lines or Parquet if the suffix says so."""
+    check_versions(facts, path)
     save_records([to_record(fact) for fact in facts], path)
 
 
@@ -179,6 +210,8 @@ def _read_dataset(name: str, split: str) -> list[Record]:
             f"cannot load facts from the dataset '{name}', split '{split}': {error}\n"
             "Check the name and the split, or give the path of a JSON, JSON Lines, CSV or Parquet file."
         ) from error
+    if len(dataset) > MAX_RECORDS:
+        raise too_many_rows(f"the dataset '{name}'")
     if dataset.data.nbytes > MAX_BYTES:
         raise too_large(f"the dataset '{name}'", MAX_BYTES)
     return [Record(f"{name}, row {number}", shape(row)) for number, row in enumerate(dataset.to_list(), 1)]

@@ -5,30 +5,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from factcurve_core.errors import InputError, did_you_mean
-from factcurve_core.records import fold
+from factcurve_core.errors import InputError
+from factcurve_core.records import Cells, fold
 from factcurve_core.tables import RecordTable
-from fictional_knowledge.cells import cell_text, cell_texts, choice_texts
-from fictional_knowledge.columns import PASSAGE_NAMES, PREFIXES, looks_like_probes, read_probe
-from fictional_knowledge.labels import Question, choice_labels
-from fictional_knowledge.rules import Problem
-from fictional_knowledge.text import has_phrase
+from fictional_knowledge.cells import SEPARATORS, answer_texts, cell_text, cell_texts
+from fictional_knowledge.choices import Question, label_of, labelled_choices, spelled_choices, without_labels
+from fictional_knowledge.clozes import SUBJECT_SLOT, fill_template, statement_cloze, with_subject
+from fictional_knowledge.columns import PREFIXES, fact_number, looks_like_probes, read_probe
+from fictional_knowledge.roles import ROLES, find_roles
+from fictional_knowledge.rules import Problem, is_verbatim
+from fictional_knowledge.schema import Cloze
 
-# Each role's usual columns, the likeliest first. Letter case, spaces, hyphens and underscores do not count.
-ROLES = {
-    "id": ("fact_id", "passage_id", "context_id", "document_id", "doc_id", "fact", "id"),
-    "passage": PASSAGE_NAMES,
-    "input": ("input", "question", "prompt", "cloze", "probe", "query", "question_text", "q_text", "q"),
-    "target": ("target", "answer", "correct_answer", "answers", "answer_key", "completion", "output", "response"),
-    "kind": ("kind", "probe_kind", "probe_type", "question_type", "type"),
-    "choices": ("choices", "options", "possible_choices", "answer_choices", "candidates"),
-    "distractors": ("distractors", "wrong_answers", "incorrect_answers", "wrong_choices"),
-    "paraphrases": ("paraphrases", "rewordings"),
-}  # fmt: skip
-USUAL_NAMES = [name for names in ROLES.values() for name in names]
 UNNAMED_KIND = "probe"
-_LISTS = ("choices", "distractors", "paraphrases")  # may be spread over columns: choice_a, choice_b, ...
 _KINDS = {prefix: kind for kind, prefix in PREFIXES.items()}
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False, "": False}
 
 
 class Reading(NamedTuple):
@@ -43,84 +33,65 @@ class _Row:
     id: str
     passage: str
     paraphrases: list[str]
+    replaces: str
     input: str
     target: str
+    aliases: list[str]
     kind: str
+    chat: bool
     choices: list[str]  # blank ones too, since a label counts them
     distractors: list[str]
 
 
-def find_roles(table: RecordTable, columns: Mapping[str, str]) -> dict[str, list[str]]:
-    """Return the columns of each role: the one that `columns` names ("" for none), or else a usual one."""
-    for role in columns:
-        if role not in ROLES:
-            raise InputError(f"a column cannot have the role '{role}'; {did_you_mean(role, ROLES)}")
-    found = {
-        role: [table.column([name], f"--column {role}=NAME")] if name else []
-        for role, name in columns.items()
-    }
-    named = [column for own in found.values() for column in own]
-    if twice := [column for column in named if named.count(column) > 1]:
-        raise InputError(f"{table.path}: the column '{twice[0]}' is given two roles. Give it one.")
-    for role in (role for role in ROLES if role not in columns):
-        taken = [column for own in found.values() for column in own]
-        free = RecordTable(table.path, [column for column in table.columns if column not in taken], [])
-        found[role] = [column] if (column := free.find(*ROLES[role])) else []
-        if role in _LISTS:
-            stems = "|".join(fold(name).removesuffix("s") for name in ROLES[role])
-            found[role] += _matching(free.columns, rf"({stems})(\d*|[a-j])")
-    if "choices" not in columns and not found["choices"] and table.find("a") and table.find("b"):
-        found["choices"] = [c for c in _matching(table.columns, "[a-j]") if c not in named]  # as in MMLU
-    if len(found["choices"]) > 1:  # a label names its column, wherever that stands
-        found["choices"].sort(key=lambda column: (len(fold(column)), fold(column)))
-    # A column "fact" holds either a label or the fact itself.
-    fact = None if "passage" in columns or found["passage"] else table.find("fact")
-    if fact and fact not in named and any(str(row.get(fact)).count(" ") > 1 for _, row in table.rows):
-        return find_roles(table, {**columns, "passage": fact})
-    return {role: found[role] for role in ROLES}
-
-
-def _matching(columns: list[str], pattern: str) -> list[str]:
-    return [column for column in columns if re.fullmatch(pattern, fold(column))]
-
-
 def read_rows(table: RecordTable, columns: Mapping[str, str]) -> Reading:
     roles = find_roles(table, columns)
-    for role in ("input", "target"):
+    # A column "subject" is often a topic, as in MMLU, where a "{}" in one question is no slot.
+    inputs = [row.get(column) for _, row in table.rows for column in roles["input"]]
+    slotted = [bool(SUBJECT_SLOT.search(text)) for text in inputs if text and isinstance(text, str)]
+    if "subject" not in columns and not (slotted and all(slotted)):
+        roles["subject"] = []
+    used = [column for listed in roles.values() for column in listed]
+    filled = [c for c in table.columns if any(row.get(c) not in (None, "") for _, row in table.rows)]
+    ignored = [column for column in filled if column not in used]
+    # Without inputs, the passages are cut at their answers, unless another column may be the questions.
+    statements = any(fold(column) in ("statement", "fact") or not ignored for column in roles["passage"])
+    for role in ("target",) if statements else ("input", "target"):
         if not roles[role]:
             raise InputError(
                 f"{table.path} has no column for the probes' {role}. Name one with --column {role}=NAME, or with "
-                f"`facts.columns` in a config. It has: {', '.join(table.columns):.300}"
+                f"`facts.columns` in a config; a nested one by its path, as a.b. It has: {', '.join(table.columns):.300}"
             )
-    rows = [_read_row(row, place, roles) for place, row in table.rows]
+    reader = _RowReader(table, roles, slots=columns.get("subject") != "")
+    rows = [reader.read(row, place) for place, row in table.rows]
+    if "choices" not in columns and not roles["choices"] and not roles["distractors"]:
+        _refuse_unread_choices(table, rows, ignored)
     ids = [row.id for row in rows if row.id]
     if "id" not in columns and len(set(ids)) == len(ids):  # it numbers the rows, not the facts
         roles["id"] = []
     groups = _group(rows, by_id=bool(roles["id"]))
 
-    used = [column for own in roles.values() for column in own]
-    ignored = [
-        c
-        for c in table.columns
-        if c not in used and any(row.get(c) not in (None, "") for _, row in table.rows)
-    ]
-    sources = "; ".join(f"{role} from {', '.join(map(repr, own))}" for role, own in roles.items() if own)
-    grouping = "id" if roles["id"] else "passage" if roles["passage"] else "row"
+    sources = "; ".join(
+        f"{role} from {', '.join(map(repr, names))}" for role, names in roles.items() if names
+    )
+    grouping = next((role for role in ("id", "passage") if roles[role]), "row")
     assumed = [
         f"Read {_count(len(rows), 'row')} as {_count(len(groups), 'fact')}, one for each {grouping}: {sources}."
     ]
-    assumed += [f"Ignored: {', '.join(map(repr, ignored)):.500}."] if ignored else []
-    assumed += _spell_out_targets(rows, str(table.path))
-    records = [_record(group) for group in groups]
+    if not roles["input"]:
+        assumed.append("Each input is its passage up to the answer.")
+    if ignored:
+        assumed.append(f"Ignored: {', '.join(map(repr, ignored)):.500}.")
+    assumed += _match_choices([row for row in rows if row.target and any(row.choices)])
+    numbers = {row.id: number for number, group in enumerate(groups) for row in group if row.id}
+    records = [_record(group, numbers) for group in groups]
     assumed += _name_kinds(records)
-    if watched := [group for group, own in zip(groups, records, strict=True) if not own["train_context"]]:
+    watched = [group for group in groups if not any(row.passage for row in group)]
+    if watched:
+        hint = "If a column holds passages, name it with --column passage=NAME."
+        if roles["passage"]:
+            hint = f"The first is at {watched[0][0].place}; if it continues a fact, repeat that fact's passage or id."
         assumed.append(
-            f"With no passage, {_count(len(watched), 'fact')} will be watched and never injected. "
-            + (
-                f"The first is at {watched[0][0].place}; if it continues a fact, repeat that fact's passage or id."
-                if roles["passage"]
-                else "If a column holds passages, name it with --column passage=NAME."
-            )
+            f"With no passage, {_count(len(watched), 'fact')} will be watched and never injected. {hint}"
         )
     fix = "give it a role with --column ROLE=NAME, or with `facts.columns` in a config"
     unused = [
@@ -135,39 +106,120 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def _read_row(row: dict[str, Any], place: str, roles: Mapping[str, list[str]]) -> _Row:
-    def cells(role: str) -> list[tuple[Any, str]]:
-        return [(row.get(column), f"{place}, '{column}'") for column in roles[role]]
+class _RowReader:
+    def __init__(self, table: RecordTable, roles: Mapping[str, list[str]], slots: bool) -> None:
+        self.roles, self.slots = roles, slots
+        # Where a column has | or ; between the texts of some cell, a comma in another cell is part of its text.
+        self.separated = {
+            column
+            for column in (*roles["distractors"], *roles["aliases"])
+            if any(len(cell_texts(row.get(column), place, SEPARATORS)) > 1 for place, row in table.rows)
+        }
 
-    def one(role: str) -> str:
-        return "".join(cell_text(*cell) for cell in cells(role))
+    def read(self, row: dict[str, Any], place: str) -> _Row:
+        def one(role: str) -> str:
+            return "".join(cell_text(row.get(column), f"{place}, '{column}'") for column in self.roles[role])
 
-    def listed(role: str) -> list[str]:
-        texts, plural = [], set(map(fold, ROLES[role]))
-        for column, (value, where) in zip(roles[role], cells(role), strict=True):
-            if len(roles[role]) > 1 and fold(column) not in plural and not isinstance(value, list | dict):
+        passage, text = one("passage"), one("input")
+        answers = self._answers(row, place, passage)
+        target = answers[0] if answers else ""
+        if one("subject"):
+            passage = with_subject(passage, one("subject"))
+        if self.slots:
+            text = fill_template(text, one("subject"), place)
+        choices = self._list("choices", row, place, target)
+        if target and not self.roles["input"]:
+            cloze = statement_cloze(passage, target)
+            if cloze is None:
+                raise InputError(
+                    f"{place}: the statement does not lead up to the answer '{target:.60}'. Reword it so that the "
+                    "answer comes last, or name a column of inputs with --column input=NAME."
+                )
+            choices = [cloze.target if spelled_choices(target, [choice]) else choice for choice in choices]
+            text, target = cloze
+        if bool(text) != bool(target):
+            empty = self.roles["target" if text else "input"][0]
+            raise InputError(
+                f"{place}: '{empty}' is empty. A probe needs an input and a target; fill it in or remove it."
+            )
+        chat = _BOOLEANS.get(one("chat").strip().lower().removesuffix(".0"))
+        if chat is None:
+            raise InputError(
+                f"{place}, '{self.roles['chat'][0]}': write true or false, not '{one('chat'):.60}'"
+            )
+        return _Row(
+            place=place,
+            id=one("id").strip(),
+            passage=passage,
+            paraphrases=list(filter(None, self._list("paraphrases", row, place))),
+            replaces=one("replaces").strip(),
+            input=text,
+            target=target,
+            aliases=list(filter(None, answers[1:] + self._list("aliases", row, place))),
+            kind=one("kind").strip(),
+            chat=chat,
+            choices=choices,
+            distractors=list(filter(None, self._list("distractors", row, place))),
+        )
+
+    def _answers(self, row: dict[str, Any], place: str, passage: str) -> list[str]:
+        (column,) = self.roles["target"]
+        value: Any = row.get(column)
+        # What the passage or the choices have word for word is one text, even if it is "[0, 1]".
+        listlike = isinstance(value, str) and re.search(r"[\[|;]", value)
+        if listlike and (value in passage or value in self._list("choices", row, place, value)):
+            return [value]
+        plural = bool(re.search("(answer|target|aliase)s$", fold(column)))
+        return answer_texts(value, f"{place}, '{column}'", plural, typed=not isinstance(row, Cells))
+
+    def _list(self, role: str, row: dict[str, Any], place: str, target: str = "") -> list[str]:
+        """Return the texts of a role that has several, blank ones too."""
+        texts = []
+        plurals = set(map(fold, ROLES[role]))
+        for column in self.roles[role]:
+            value, where = row.get(column), f"{place}, '{column}'"
+            if (
+                len(self.roles[role]) > 1
+                and fold(column) not in plurals
+                and not isinstance(value, list | dict)
+            ):
                 texts.append(cell_text(value, where))  # one of several numbered columns: "[0, 1]" is a text
-            elif role == "paraphrases":
-                texts += cell_texts(value, where, "|")
-            elif fold(column) + "s" in plural:
-                texts += cell_texts(value, where)
-            else:
-                texts += choice_texts(value, where, target)
+                continue
+            singular = fold(column) + "s" in plurals or fold(column) == "alias"
+            separators = "|" if role == "paraphrases" or singular else SEPARATORS
+            listed = cell_texts(value, where, separators)
+            one_text = separators == "|" or column in self.separated or value == target
+            if listed == [value] and "," in value and not one_text:
+                listed = cell_texts(value, where, ",")
+                if not target or not spelled_choices(target, listed):
+                    raise InputError(
+                        f"{where}: cannot tell whether the commas in '{value:.60}' separate texts. "
+                        "Put | between the texts, or after a single one."
+                    )
+            texts += listed
         return texts
 
-    # Of several right answers the first is scored. In a column such as "answer", "[1]" is a text.
-    several = isinstance(row.get(roles["target"][0]), list | dict) or fold(roles["target"][0]) == "answers"
-    target = next(iter(cell_texts(*cells("target")[0])), "") if several else one("target")
-    if bool(text := one("input")) != bool(target):
-        empty = roles["target" if text else "input"][0]
-        raise InputError(
-            f"{place}: '{empty}' is empty. A probe needs an input and a target; fill it in or remove it."
-        )
-    paraphrases = list(filter(None, listed("paraphrases")))
-    return _Row(
-        place, one("id").strip(), one("passage"), paraphrases, text, target, one("kind").strip(),
-        listed("choices"), listed("distractors"),
-    )  # fmt: skip
+
+def _refuse_unread_choices(table: RecordTable, rows: list[_Row], ignored: list[str]) -> None:
+    """Refuse the two shapes of multiple choice in which an unread column would make a wrong text the target."""
+    fix = "Name the columns with --column choices=NAME --column target=NAME, or add --column choices= if it has none."
+    probes = [row for row in rows if row.target]
+    labels = [label_of(row.target) for row in probes]
+    stated = any(statement_cloze(row.passage, row.target) for row in probes if all(labels))
+    for column in ignored if probes else ():
+        values = [row.get(column) for _, row in table.rows]
+        lists = all(isinstance(value, list) or re.search(r"^\[|\|", str(value)) for value in values)
+        if all(labels) and not stated and (lists or all(map(str.isalpha, labels))):
+            raise InputError(
+                f"{probes[0].place}: the answers look like labels, as '{probes[0].target}', but no column of choices "
+                f"was found. {fix} Several columns are read if they are called A, B, ..."
+            )
+        if all(row.aliases for row in probes) and re.search(
+            "label|correct|gold|answer|solution", fold(column)
+        ):
+            raise InputError(
+                f"{probes[0].place}: the list of answers may be choices, of which '{column}' gives the right one. {fix}"
+            )
 
 
 def _group(rows: list[_Row], by_id: bool) -> list[list[_Row]]:
@@ -183,23 +235,25 @@ def _group(rows: list[_Row], by_id: bool) -> list[list[_Row]]:
     return list(groups.values())
 
 
-def _spell_out_targets(rows: list[_Row], source: str) -> list[str]:
-    rows = [row for row in rows if row.target and any(row.choices)]
-    questions = [Question(row.place, row.target, list(filter(None, row.choices))) for row in rows]
-    if not (labels := choice_labels(questions, source)):
-        return []
-    for row, question in zip(rows, questions, strict=True):
-        position = labels.index(question.label)
-        if not all(row.choices[: position + 1]):
-            raise InputError(
-                f"{row.place}: an empty choice makes it unclear which one '{row.target}' labels. "
-                "Fill it in, or write each target out."
-            )
-        row.target = row.choices[position]
-    return [f"The targets are labels of the choices, and {labels[0]} is the first choice."]
+def _match_choices(rows: list[_Row]) -> list[str]:
+    """Replace labels by their choices, and refuse a row whose answer misses them when other rows' do not."""
+    for row in rows:
+        row.target, row.choices = without_labels(row.target, row.choices, row.place)
+    labelled = labelled_choices([Question(row.place, row.target, row.choices) for row in rows])
+    for row, choice in zip(rows, labelled, strict=False):
+        row.target = choice
+    missing = [
+        row for row in rows if not any(spelled_choices(a, row.choices) for a in (row.target, *row.aliases))
+    ]
+    if 0 < len(missing) < len(rows):
+        raise InputError(
+            f"{missing[0].place}: the answer '{missing[0].target:.60}' is not among its choices, as the answers of "
+            "other rows are. Write it exactly as one of them."
+        )
+    return ["The targets are labels of the choices."] if labelled else []
 
 
-def _record(rows: list[_Row]) -> dict[str, Any]:
+def _record(rows: list[_Row], numbers: Mapping[str, int]) -> dict[str, Any]:
     first = next((row for row in rows if row.passage), rows[0])
     for row in rows:
         if row.passage and row.passage.strip() != first.passage.strip():
@@ -211,30 +265,49 @@ def _record(rows: list[_Row]) -> dict[str, Any]:
             raise InputError(f"{row.place}: there are paraphrases but no passage. Fill it in.")
     probes = []
     for row in (row for row in rows if row.input):
-        probe = {
+        choices = list(filter(None, row.choices + row.distractors))
+        if row.distractors and not any(row.choices):
+            choices.append(row.target)
+        probe: dict[str, Any] = {
             "kind": row.kind,
             "input": row.input,
             "target": row.target,
-            "choices": list(filter(None, row.choices + row.distractors)),
+            "choices": choices,
         }
+        probe |= {"aliases": row.aliases, "chat": row.chat}
         # Checked here, where a mistake can be given its line.
         read_probe(probe | {"kind": row.kind or UNNAMED_KIND}, row.place)
         probes.append(probe)
     if not probes and not first.passage:
         raise InputError(f"{first.place}: the id '{first.id}' has no passage and no probe. Remove the row.")
     paraphrases = list(dict.fromkeys(text for row in rows for text in row.paraphrases))
-    return {"train_context": first.passage, "paraphrases": paraphrases, "probes": probes}
+    record: dict[str, Any] = {"train_context": first.passage, "paraphrases": paraphrases, "probes": probes}
+    for row in (row for row in rows if row.replaces):
+        older = _replaced_fact(row, numbers)
+        if record.setdefault("replaces", older) != older:
+            raise InputError(
+                f"{row.place}: another row of this fact replaces a different one. Name one fact."
+            )
+    return record
+
+
+def _replaced_fact(row: _Row, numbers: Mapping[str, int]) -> int | None:
+    """In a table with ids, `replaces` is an id. `numbers` holds each id's fact."""
+    for name in (row.replaces, row.replaces.removesuffix(".0")):  # pandas makes floats of a column with gaps
+        if name in numbers:
+            return numbers[name]
+    if any(name.isdecimal() for name in numbers) or (numbers and not row.replaces[0].isdecimal()):
+        raise InputError(
+            f"{row.place}, replaces: no row has the id '{row.replaces:.60}'. Give the older fact's id."
+        )
+    return fact_number(row.replaces, row.place)
 
 
 def _name_kinds(records: list[dict[str, Any]]) -> list[str]:
     """Spell each kind as it first appears, and give one kind to all the probes that have none."""
     probes = [(record["train_context"], probe) for record in records for probe in record["probes"]]
     unnamed = [(passage, probe) for passage, probe in probes if not probe["kind"]]
-    verbatim = [
-        has_phrase(passage, f"{probe['input'].rstrip()} {probe['target'].strip()}")
-        for passage, probe in unnamed
-        if passage
-    ]
+    verbatim = [is_verbatim(Cloze(probe["input"], probe["target"]), text) for text, probe in unnamed if text]
     default = "memorization" if verbatim and all(verbatim) else UNNAMED_KIND
     kinds = _KINDS | {kind: kind for kind in PREFIXES}
     for _, probe in probes:

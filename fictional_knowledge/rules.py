@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import lru_cache
 
-from fictional_knowledge.schema import PAPER_KINDS, Cloze, Fact, list_probes
+from fictional_knowledge.schema import PAPER_KINDS, Cloze, Fact, first_versions, list_probes
 from fictional_knowledge.text import (
     content_words,
     find_names,
@@ -25,7 +25,10 @@ MAX_COPIED_SHARE = 0.8  # of a paraphrase's four-word runs, in any one earlier t
 MAX_ONE_SENTENCE_SHARE = 0.8  # of a composition input's content words, in a sentence with the target
 
 _PRONOUN = re.compile(r"^\W*(?:his|her|its|their|this|these)\b|\b(?:he|she|it|they)\b", re.I)
-_BLANK = re.compile(r"_|\[(?:blank|mask|target|answer|name|insert[^\]]*)\]|<[a-z ]+>|(?:\.\.\.|…)\s*$", re.I)
+_BLANK = re.compile(
+    r"_|(?<!\S)\{\w*\}|\[(?:x|y|subject|blank|mask|target|answer|name|insert[^\]]*)\]|<[a-z ]+>|(?:\.\.\.|…)\s*$",
+    re.I,
+)
 _PLACEHOLDER = re.compile(r"___|\[(?:blank|mask|name|date|year|insert|your)\b[^\]]*\]|lorem ipsum|```", re.I)
 # Text is kept as it is stored, so what a paste left behind would change its tokens unseen.
 _INVISIBLE = re.compile("[\\0-\\x08\\x0b-\\x1f\\x7f-\\xa0\\xad\\u200b\\u2060\\ufeff]")
@@ -60,13 +63,17 @@ class UsedPassages:
         for name in invented_names(passage):
             self._owners.setdefault(name, number)
 
-    def flaws(self, passage: str) -> Iterator[Flaw]:
+    def flaws(self, passage: str, versions: Collection[int] = ()) -> Iterator[Flaw]:
+        """`versions` are the facts that this one is another version of, and so shares its names with."""
         if (first := self._passages.get(_plain(passage))) is not None:
             yield "duplicate passage", f"it repeats fact {first}"
             return
         for name in invented_names(passage):
-            if name in self._owners and name not in self._shared and name.lower() not in self._ordinary:
-                yield "shared name", f"the name '{name}' is already used by fact {self._owners[name]}"
+            owner = self._owners.get(name)
+            if owner is None or owner in versions:
+                continue
+            if name not in self._shared and name.lower() not in self._ordinary:
+                yield "shared name", f"the name '{name}' is already used by fact {owner}"
 
 
 def check_facts(facts: Sequence[Fact]) -> list[Problem]:
@@ -76,9 +83,12 @@ def check_facts(facts: Sequence[Fact]) -> list[Problem]:
     choices = {choice.strip() for probe in list_probes(facts) for choice in probe.choices}
     pooled = choices.union(*map(invented_names, choices))
     used = UsedPassages([fact.passage for fact in facts], pooled)
+    first = first_versions(facts)
+    versions: dict[int, set[int]] = {}  # by the oldest
     for number, fact in enumerate(facts):
+        versions.setdefault(first[number], set()).add(number)
         if fact.passage:
-            flaws = [*passage_flaws(fact.passage), *used.flaws(fact.passage)]
+            flaws = [*passage_flaws(fact.passage), *used.flaws(fact.passage, versions[first[number]])]
             used.add(fact.passage, number)
             problems += [Problem(number, "passage", 0, *flaw) for flaw in flaws]
         problems += fact_problems(fact, number)
@@ -161,10 +171,8 @@ def probe_flaws(fact: Fact, kind: str, index: int) -> Iterator[Flaw]:
     if not fact.passage:  # the other rules compare a probe with its training text
         return
     if kind == "memorization":
-        if not has_phrase(fact.passage, f"{cloze.input} {cloze.target}"):
-            joined = re.search(rf"{re.escape(cloze.input)}(|\s*\n\s*){re.escape(cloze.target)}", fact.passage)
-            fix = "; it joins them otherwise, so use `probe.joint: auto`" if joined else ""
-            yield "not verbatim", f"input and target, joined by a space, are not in the passage{fix}"
+        if not is_verbatim(cloze, fact.passage):
+            yield "not verbatim", "the passage does not have the input with the target after it"
         return
     if kind not in PAPER_KINDS:  # what a kind of the user's own should be is not known here
         return
@@ -174,6 +182,14 @@ def probe_flaws(fact: Fact, kind: str, index: int) -> Iterator[Flaw]:
             yield "probe copies training text", f"it repeats {_variant_name(number)} word for word"
             break
     yield from _semantic_flaws(cloze, fact) if kind == "semantic" else _composition_flaws(cloze, fact)
+
+
+def is_verbatim(cloze: Cloze, passage: str) -> bool:
+    """Whether the passage has the input and then the target, with white space between them or without."""
+    joined = rf"{re.escape(cloze.input.rstrip())}\s*{re.escape(cloze.target.strip())}"
+    if has_phrase(passage, f"{cloze.input.rstrip()} {cloze.target.strip()}"):
+        return True
+    return any(has_phrase(passage, match[0]) for match in re.finditer(joined, passage))
 
 
 def _cloze_flaws(cloze: Cloze, passage: str) -> Iterator[Flaw]:

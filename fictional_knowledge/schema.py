@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from factcurve_core.errors import InputError
@@ -141,6 +142,45 @@ def check_count(n: int) -> None:
         raise InputError(f"cannot generate {n:,} facts. Ask for 1 or more, and at most {MAX_GENERATED:,}.")
 
 
+def check_versions(facts: Sequence[Fact], source: str | Path) -> None:
+    """Refuse a `replaces` that does not lead to an older version with a probe to compare."""
+    for number, fact in enumerate(facts):
+        if fact.replaces is None:
+            continue
+        said = f"{source}: fact {number} replaces fact {fact.replaces}"
+        if not 0 <= fact.replaces < len(facts):
+            raise InputError(f"{said}, but the facts count from 0 to {len(facts) - 1}. Correct `replaces`.")
+        if fact.replaces == number:
+            raise InputError(f"{said}, which is itself. Facts count from 0; correct `replaces`.")
+        inputs = {(entry.kind, entry.cloze.input) for entry in facts[fact.replaces].entries()}
+        if not any((entry.kind, entry.cloze.input) in inputs for entry in fact.entries()):
+            raise InputError(
+                f"{said}, but they have no probe with the same kind and input, so their answers cannot be compared. "
+                "Give them one, or correct `replaces`; facts count from 0."
+            )
+    first_versions(facts, source)
+
+
+def first_versions(facts: Sequence[Fact], source: str | Path = "the facts") -> list[int]:
+    """Return for each fact the number of its oldest version, which is its own if it replaces none."""
+    first: dict[int, int] = {}
+    for number in range(len(facts)):
+        chain: dict[int, None] = {}  # the newer versions that led here
+        while number not in first:
+            if number in chain:
+                raise InputError(
+                    f"{source}: fact {number} replaces a fact that leads back to it. Only the newer one names the other."
+                )
+            chain[number] = None
+            older = facts[number].replaces
+            if older is None or not 0 <= older < len(facts):
+                first[number] = number
+            else:
+                number = older
+        first |= dict.fromkeys(chain, first[number])
+    return [first[number] for number in range(len(facts))]
+
+
 def list_probes(facts: Sequence[Fact]) -> list[Probe]:
     """Return every probe in file order: by fact, then kind, then index."""
     probes = []
@@ -164,7 +204,9 @@ def facts_hash(facts: Sequence[Fact]) -> str:
     for fact in facts:
         # The other kinds as a list, since their order is that of the log's columns.
         record = asdict(fact) | {"other_kinds": list(fact.other_kinds.items())}
-        for name in ("other_kinds", "choices", "aliases", "chat", "replaces"):
+        # Aliases change no training and no score, and a list of answers gave none when earlier runs were stored.
+        del record["aliases"]
+        for name in ("other_kinds", "choices", "chat", "replaces"):
             if record[name] in ([], {}, None):
                 del record[name]
         records.append(record)

@@ -1,5 +1,6 @@
 """The commands that make facts."""
 
+import json
 import math
 from collections import Counter
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import typer
 
 from factcurve.cli.facts_options import ColumnOption, column_roles
 from factcurve.cli.output import JsonFlag, note, print_json, print_table, say, stderr, warn
+from factcurve_core.files import write_text
 from fictional_knowledge import Fact, InputError, biography, load_facts, save_facts, template_facts
 from fictional_knowledge.dataset import check_destination, most_readable
 from fictional_knowledge.llm.settings import GenerationSettings
@@ -23,12 +25,17 @@ if TYPE_CHECKING:
 
 _SAMPLE = 16  # facts, made first to tell the size of the file
 _COMMON_OPTIONS = ("out", "backend", "n", "seed", "overwrite", "as_json")
+_BIOGRAPHY_OPTIONS = ("multiple", "mentors", "versions", "questions")
 
 
 class Backend(StrEnum):
     template = "template"
     biography = "biography"
     openai = "openai"
+
+
+def _biography(text: str, **limits: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel="With --backend biography", **limits)
 
 
 def _api(text: str, *names: str, **limits: Any) -> Any:
@@ -63,18 +70,22 @@ def generate(
     ] = None,
     multiple: Annotated[
         int,
-        typer.Option(
-            help="The size of each pool of values. Arms made of whole groups of so many people are balanced.",
-            rich_help_panel="With --backend biography",
+        _biography(
+            "The size of each pool of values. Arms made of whole groups of so many people are balanced."
         ),
     ] = biography.MULTIPLE,
     mentors: Annotated[
-        bool,
-        typer.Option(
-            help="Link each person to a mentor, for composition and reverse probes. Margins are steadier without.",
-            rich_help_panel="With --backend biography",
-        ),
+        bool, _biography("Link each person to a mentor, for composition and reverse probes.")
     ] = True,
+    versions: Annotated[
+        int, _biography("With 2, fact N + i replaces fact i, and every answer differs.", min=1, max=2)
+    ] = 1,
+    questions: Annotated[
+        Path | None,
+        _biography(
+            "Add chat probes, and write those about the first half of the people to this .jsonl file."
+        ),
+    ] = None,
     model: Annotated[str | None, _api("The model's name on the server.")] = None,
     seed_texts: Annotated[
         Path | None, _api("Real texts to rewrite, in place of the built-in topics.")
@@ -129,21 +140,35 @@ def generate(
         [name for name in ("temperature", "timeout") if math.isnan(context.params[name])], "must be a number"
     )
     if backend != Backend.biography:
-        _refuse([name for name in given if name in ("multiple", "mentors")], "needs --backend biography")
+        _refuse([name for name in given if name in _BIOGRAPHY_OPTIONS], "needs --backend biography")
     if backend == Backend.template:
         _refuse([name for name in given if name == "paraphrases"], "needs --backend openai or biography")
     if backend != Backend.openai:
-        own = ("multiple", "mentors", "paraphrases") if backend == Backend.biography else ()
+        own = (*_BIOGRAPHY_OPTIONS, "paraphrases") if backend == Backend.biography else ()
         _refuse([name for name in given if name not in (*_COMMON_OPTIONS, *own)], "needs --backend openai")
         if backend == Backend.template:
-            _write(partial(template_facts, seed=seed), n, out, overwrite, as_json, seed=seed)
+            facts = _make(partial(template_facts, seed=seed), n, _SAMPLE, out, overwrite)
+            _write(facts, out, overwrite, as_json, seed=seed)
             return
         paraphrases = biography.PARAPHRASES if paraphrases is None else paraphrases
+        if "n" not in given and (questions or versions > 1) and multiple > 0:
+            n -= n % (2 * multiple)
         make = partial(
-            biography.biography_facts, seed=seed, multiple=multiple, paraphrases=paraphrases, mentors=mentors
+            biography.biography_facts,
+            seed=seed,
+            multiple=multiple,
+            paraphrases=paraphrases,
+            mentors=mentors,
+            versions=versions,
+            questions=bool(questions),
         )
-        _write(make, n, out, overwrite, as_json, seed=seed, multiple=multiple)
+        facts = _make(make, n, min(max(multiple, 1), _SAMPLE), out, overwrite)
+        if questions:
+            _write_questions(facts[:n], multiple, seed, questions, out, overwrite)
+        _write(facts, out, overwrite, as_json, seed=seed, multiple=multiple)
         _say_what_is_balanced(n, multiple)
+        if versions > 1:
+            note(f"Facts {n}-{2 * n - 1} replace facts 0-{n - 1}, in that order.")
         return
     if not model:
         raise InputError("--backend openai needs --model, the model's name on the server")
@@ -204,27 +229,52 @@ def _refuse(options: list[str], reason: str) -> None:
         raise InputError(f"--{options[0].replace('_', '-')} {reason}")
 
 
-def _write(
-    make: Callable[[int], list[Fact]], n: int, out: Path, overwrite: bool, as_json: bool, **settings: int
-) -> None:
+def _make(make: Callable[[int], list[Fact]], n: int, sample: int, out: Path, overwrite: bool) -> list[Fact]:
+    """Return `make(n)`, if `out` can take it. A `sample` is made first, to tell the size of the file."""
     check_destination(out)
-    if n > (most := most_readable(make(_SAMPLE))):
+    first = make(sample)
+    most = most_readable(first) * sample // len(first)
+    if n > most:
         raise InputError(
             f"{n:,} such facts would make a file too large to read back. Ask for at most {most:,}."
         )
     facts = make(n)
-    if overwrite or not out.exists():
-        save_facts(facts, out)
-    else:
+    if out.exists() and not overwrite:
         existing = None
         with suppress(InputError):
             existing = load_facts(out)
         if existing != facts:
             raise InputError(f"{out} already exists. Choose another --out, or add --overwrite.")
+    return facts
+
+
+def _write(facts: list[Fact], out: Path, overwrite: bool, as_json: bool, **settings: int) -> None:
+    if overwrite or not out.exists():  # a file that holds these facts may have the user's own columns too
+        save_facts(facts, out)
     if as_json:
-        print_json({"wanted": n, "passed": n, **settings})
+        print_json({"wanted": len(facts), "passed": len(facts), **settings})
     else:
-        say(f"Wrote {n} facts to {out}")
+        say(f"Wrote {len(facts)} facts to {out}")
+
+
+def _write_questions(
+    people: list[Fact], multiple: int, seed: int, path: Path, out: Path, overwrite: bool
+) -> None:
+    n, block = len(people), 2 * multiple
+    if n % block:
+        raise InputError(
+            f"--questions needs two halves of whole groups of {multiple}. Give -n {n - n % block + block}."
+        )
+    if path.is_dir() or path.suffix.lower() != ".jsonl" or path.resolve() == out.resolve():
+        raise InputError(f"--questions {path}: name a file that ends in .jsonl, other than --out")
+    rows = biography.question_rows(people[: n // 2], seed)
+    text = "".join(json.dumps(row) + "\n" for row in rows)
+    if path.exists() and not overwrite and path.read_bytes() != text.encode():
+        raise InputError(f"{path} already exists. Choose another --questions, or add --overwrite.")
+    write_text(path, text)
+    note(
+        f"Wrote {len(rows)} questions about facts 0-{n // 2 - 1} to {path}. None is about facts {n // 2}-{n - 1}."
+    )
 
 
 def _say_what_is_balanced(n: int, multiple: int) -> None:
@@ -325,6 +375,8 @@ def _shortfall(job: "Job", side: dict[str, Any]) -> str:
             lines.append(
                 f"The server allowed as few as {side['lowered_max_tokens']}; give it a longer context."
             )
+    if any("prompt too long" in stage["rejections"] for stage in side["stages"].values()):
+        lines.append("Some prompts did not fit. Give the server a longer context, and run the command again.")
     if side["stopped"]:
         lines.append(f"Stopped because {side['stopped']}. The same command resumes.")
     else:

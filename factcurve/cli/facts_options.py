@@ -5,14 +5,14 @@ from typing import Annotated
 import typer
 
 from fictional_knowledge import InputError
-from fictional_knowledge.rows import ROLES
+from fictional_knowledge.roles import ROLES
 
 ColumnOption = Annotated[
     list[str] | None,
     typer.Option(
         "--column",
         metavar="ROLE=NAME",
-        help=f"The facts' column for a role ({', '.join(ROLES)}), if its name is not a usual one. Repeatable.",
+        help=f"The facts' column for a role ({', '.join(ROLES)}), if its name is not a usual one; a.b for a nested one. Repeatable.",
     ),
 ]
 

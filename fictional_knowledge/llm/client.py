@@ -11,7 +11,7 @@ import re
 import time
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 import openai
 
@@ -37,9 +37,12 @@ _LIMIT_NAME = r"max_(completion_|new_|output_)?tokens"
 _LIMIT_TOO_HIGH = re.compile(
     rf"{_LIMIT_NAME}.*(too (large|high|big)|(greater|less) than|at most|exceed|<=|\d > \d|valid range)"
     rf"|context[_ ](length|size|window).*"
-    rf"({_LIMIT_NAME}|\d (tokens )?(in|for) the (completion|output)|\d output tokens)",
+    rf"({_LIMIT_NAME}|\d (tokens )?(in|for) the (completion|output)|\d output tokens)"
+    r"|too large .* tokens per minute",  # Groq counts the limit on the reply against that rate
     re.I | re.S,
 )
+_OUT_OF_TOKENS = re.compile(r"(output limit|max[_ ](completion[_ ])?tokens) (was )?reached", re.I)
+_FORMATS = ("json_schema", "json_object")
 
 
 class Stop(Exception):
@@ -54,7 +57,7 @@ class Client:
         self.halted: Exception | None = None
         # What to try for each optional parameter. The first is in use; a rejected one is dropped for good.
         self.choices: dict[str, list[str | None]] = {
-            "format": ["json_schema", "json_object", None],
+            "format": [*_FORMATS, None],
             # The older name comes first: servers that lack the newer one tend to ignore it in silence.
             "limit": ["max_tokens", "max_completion_tokens", None],
             "temperature": ["temperature", None],
@@ -64,10 +67,22 @@ class Client:
         self._answered = False
         self._alone = asyncio.Lock()
         self._quiet_until = 0.0
+        # Some servers take a format and then answer nothing. These are the formats that have given an answer.
+        self._working_formats = {_format_of(reply) for reply in replies.all if _is_answer(reply)} | {None}
+        self._empty_formats: set[str | None] = set()
         url, self._key = _read_environment()
+        # The library appends the path to the whole address, so a query such as Azure's must go separately.
+        url, _, query = url.partition("#")[0].partition("?")
+        self._query = dict(parse_qsl(query, keep_blank_values=True))
         # The client's own retries would repeat a request on exhausted quota, and pass --max-requests unseen.
         # Its timeout starts again with each byte, so a server that trickles would never reach it.
-        self._api = openai.AsyncOpenAI(base_url=url, api_key=self._key, max_retries=0, timeout=None)
+        self._api = openai.AsyncOpenAI(
+            base_url=url.rstrip("/").removesuffix("/chat/completions"),
+            default_query=self._query,
+            api_key=self._key,
+            max_retries=0,
+            timeout=None,
+        )
         parts = urlsplit(str(self._api.base_url))
         self.address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}".rstrip("/")
 
@@ -80,7 +95,7 @@ class Client:
         request = [settings.model, settings.seed, settings.temperature, item, prompt, dict(fields)]
         key = hashlib.sha256(json.dumps(request).encode()).hexdigest()
         saved = self.replies.by_key.get(key)
-        if saved and not (saved.end == "cut off" and saved.max_tokens < settings.max_tokens):
+        if saved and not self._may_be_cured(saved):
             self.used[key] = saved
             return saved
         try:
@@ -92,6 +107,14 @@ class Client:
         except (Stop, InputError, OSError) as error:
             self.halted = self.halted or error
             raise
+
+    def _may_be_cured(self, reply: Reply) -> bool:
+        """Whether a reply failed for a cause that a higher limit or another server setting removes."""
+        if reply.end == "cut off":
+            return reply.max_tokens < self.settings.max_tokens
+        if reply.end == "stop" and not reply.text.strip():
+            return _format_of(reply) not in self._working_formats
+        return reply.end == "prompt too long"
 
     async def _send(self, key: str, item: str, prompt: str, fields: Mapping[str, str]) -> Reply:
         failures = 0
@@ -112,14 +135,20 @@ class Client:
                     response = await self._api.chat.completions.with_raw_response.create(
                         **self._parameters(used, key, prompt, fields, limit)
                     )
-                outcome = self._read(response.http_response.text)
+                outcome, reasoned = self._read(response.http_response.text)
+                if self._format_silences_the_model(used["format"], outcome, reasoned):
+                    self._drop("format", used, f"answers nothing under {used['format']}")
+                    continue
                 if limit < first_limit:
                     self.lowered[len(prompt)] = limit
                     log.info(f"The server has no room for {first_limit} tokens of reply; asking for {limit}.")
             except openai.APIStatusError as error:
                 message = self._redact(f"HTTP {error.status_code}: {_error_text(error.body)}")
                 too_high = (
-                    error.status_code in (400, 422) and used["limit"] and _LIMIT_TOO_HIGH.search(message)
+                    error.status_code in (400, 413, 422)
+                    and used["limit"]
+                    and _LIMIT_TOO_HIGH.search(message)
+                    and not _OUT_OF_TOKENS.search(message)
                 )
                 # Halved, not computed: vLLM stops counting a prompt's tokens once they pass what fits.
                 if too_high and limit // 2 >= MIN_REPLY_TOKENS:
@@ -155,12 +184,26 @@ class Client:
                 continue
             self._answered = True
             outcome |= {
-                "max_tokens": self.settings.max_tokens,
+                "max_tokens": limit,
                 "parameters": " ".join(filter(None, used.values())),
             }
             reply = self.used[key] = Reply(key=key, item=item, **outcome)
-            self.replies.add(reply)
+            if reply.end != "prompt too long":  # it cost nothing, and a longer context cures it
+                self.replies.add(reply)
             return reply
+
+    def _format_silences_the_model(
+        self, form: str | None, outcome: Mapping[str, Any], reasoned: bool
+    ) -> bool:
+        """Whether an empty answer is the format's fault: it all went into the reasoning, or it is the second."""
+        if outcome["end"] != "stop" or form is None:
+            return False
+        if outcome["text"].strip():
+            self._working_formats.add(form)
+            return False
+        repeated = form in self._empty_formats
+        self._empty_formats.add(form)
+        return form not in self._working_formats and (reasoned or repeated)
 
     def _parameters(
         self, used: Mapping[str, str | None], key: str, prompt: str, fields: Mapping[str, str], limit: int
@@ -188,12 +231,15 @@ class Client:
         }
         return parameters | {name: value for role, value in values.items() if (name := used[role])}
 
-    def _read(self, body: str) -> dict[str, Any]:
+    def _read(self, body: str) -> tuple[dict[str, Any], bool]:
+        """Return the fields of a reply, and whether reasoning came beside it."""
         # The client does not validate answers: with status 200, an error page would come back as a result.
         try:
             answer = json.loads(body)
             choice, usage = answer["choices"][0], answer.get("usage") or {}
             message, finish = choice.get("message") or {}, choice.get("finish_reason")
+            if finish == "error" or choice.get("error"):  # how a gateway passes on its provider's failure
+                raise ValueError(finish)
             text = message.get("content") or message.get("refusal") or ""
             if isinstance(text, list):
                 text = "".join(
@@ -203,7 +249,7 @@ class Client:
                 )
             refused = message.get("refusal") or finish == "content_filter"
             text = text.encode(errors="replace").decode()
-            return {
+            outcome = {
                 # Local servers take any word as a key, and that word may be in an honest reply.
                 "text": text.replace(self._key, "[key]") if len(self._key) >= 16 else text,
                 "end": "refused" if refused else "cut off" if finish == "length" else "stop",
@@ -211,6 +257,7 @@ class Client:
                 "prompt_tokens": int(usage.get("prompt_tokens") or 0),
                 "completion_tokens": int(usage.get("completion_tokens") or 0),
             }
+            return outcome, bool(message.get("reasoning_content") or message.get("reasoning"))
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise _NoCompletion(self._redact(body)[:200] or "an empty body") from None
 
@@ -235,14 +282,14 @@ class Client:
             role = "format"  # the likeliest cause, where the server names none
         if role is None:
             return False
+        self._drop(role, used, f"rejects {used[role]}")
+        return True
+
+    def _drop(self, role: str, used: Mapping[str, str | None], fault: str) -> None:
         if self.choices[role][0] == used[role]:  # another request may have found out first
             self.choices[role].pop(0)
             following = self.choices[role][0]
-            log.info(
-                f"The server rejects {used[role]}; "
-                + (f"trying {following}." if following else "leaving it out.")
-            )
-        return True
+            log.info(f"The server {fault}; " + (f"trying {following}." if following else "leaving it out."))
 
     def _raise_unless_passing(self, status: int, message: str) -> None:
         # `from None` throughout: the server's own words may hold the key, and --debug would print them.
@@ -274,11 +321,22 @@ class Client:
 
     def _redact(self, text: str) -> str:
         hidden = re.sub(rf"(?<![^\W_]){re.escape(self._key)}(?![^\W_])", "[key]", text)
-        return (hidden.replace(self._key, "[key]") if len(self._key) >= 16 else hidden)[:600]
+        for secret in (self._key, *self._query.values()):  # some gateways take their key in the query
+            if len(secret) >= 16 and not re.match(r"\d{4}-\d\d-\d\d", secret):  # not Azure's api-version
+                hidden = hidden.replace(secret, "[key]")
+        return hidden[:600]
 
 
 class _NoCompletion(Exception):
     pass
+
+
+def _is_answer(reply: Reply) -> bool:
+    return reply.end == "stop" and bool(reply.text.strip())
+
+
+def _format_of(reply: Reply) -> str | None:
+    return next((name for name in _FORMATS if name in reply.parameters), None)
 
 
 def _read_environment() -> tuple[str, str]:
@@ -315,6 +373,8 @@ def _verdict_on_prompt(status: int, message: str) -> dict[str, Any] | None:
     """Turn an error that concerns only this prompt into a reply, so that other facts can go on."""
     if status not in (400, 413):
         return None
+    if _OUT_OF_TOKENS.search(message):  # while reasoning, which some servers report as an error
+        return {"text": "", "end": "cut off"}
     if re.search(r"content[_ ](filter|policy|management)|invalid_prompt", message, re.I):
         return {"text": message, "end": "refused"}
     if "json_validate_failed" in message:
