@@ -15,6 +15,7 @@ from fictional_knowledge.columns import PREFIXES, fact_number, looks_like_probes
 from fictional_knowledge.roles import ROLES, find_roles
 from fictional_knowledge.rules import Problem, is_verbatim
 from fictional_knowledge.schema import Cloze
+from fictional_knowledge.text import has_phrase
 
 UNNAMED_KIND = "probe"
 _KINDS = {prefix: kind for kind, prefix in PREFIXES.items()}
@@ -59,12 +60,13 @@ def read_rows(table: RecordTable, columns: Mapping[str, str]) -> Reading:
         if not roles[role]:
             raise InputError(
                 f"{table.path} has no column for the probes' {role}. Name one with --column {role}=NAME, or with "
-                f"`facts.columns` in a config; a nested one by its path, as a.b. It has: {', '.join(table.columns):.300}"
+                f"`facts.columns` in a config; write a.b if it is nested. It has: {', '.join(table.columns):.300}"
             )
     reader = _RowReader(table, roles, slots=columns.get("subject") != "")
     rows = [reader.read(row, place) for place, row in table.rows]
     if "choices" not in columns and not roles["choices"] and not roles["distractors"]:
         _refuse_unread_choices(table, rows, ignored)
+    labelled = _match_choices([row for row in rows if row.target and any(row.choices)])
     ids = [row.id for row in rows if row.id]
     if "id" not in columns and len(set(ids)) == len(ids):  # it numbers the rows, not the facts
         roles["id"] = []
@@ -81,7 +83,8 @@ def read_rows(table: RecordTable, columns: Mapping[str, str]) -> Reading:
         assumed.append("Each input is its passage up to the answer.")
     if ignored:
         assumed.append(f"Ignored: {', '.join(map(repr, ignored)):.500}.")
-    assumed += _match_choices([row for row in rows if row.target and any(row.choices)])
+    if labelled:
+        assumed.append("The targets are labels of the choices.")
     numbers = {row.id: number for number, group in enumerate(groups) for row in group if row.id}
     records = [_record(group, numbers) for group in groups]
     assumed += _name_kinds(records)
@@ -214,9 +217,12 @@ def _refuse_unread_choices(table: RecordTable, rows: list[_Row], ignored: list[s
                 f"{probes[0].place}: the answers look like labels, as '{probes[0].target}', but no column of choices "
                 f"was found. {fix} Several columns are read if they are called A, B, ..."
             )
-        if all(row.aliases for row in probes) and re.search(
-            "label|correct|gold|answer|solution", fold(column)
-        ):
+        picks = all(
+            label_of(str(value)) or value in (row.target, *row.aliases)
+            for value, row in zip(values, rows, strict=True)
+        )
+        named = re.search("label|correct|gold|answer|solution", fold(column))
+        if picks and named and all(row.aliases for row in probes):
             raise InputError(
                 f"{probes[0].place}: the list of answers may be choices, of which '{column}' gives the right one. {fix}"
             )
@@ -225,18 +231,29 @@ def _refuse_unread_choices(table: RecordTable, rows: list[_Row], ignored: list[s
 def _group(rows: list[_Row], by_id: bool) -> list[list[_Row]]:
     """Return each fact's rows, in the order of their first. A row with no id and no passage is its own fact."""
     owners = {row.passage.strip(): row.id for row in reversed(rows) if by_id and row.id and row.passage}
+    replaced = any(row.replaces for row in rows)  # then an old version may rightly lack its passage
     groups: dict[tuple[str, str], list[_Row]] = {}
+    above = ""  # the last passage so far
     for row in rows:
         passage = row.passage.strip()
-        if own := (by_id and row.id) or owners.get(passage):
-            groups.setdefault(("id", own), []).append(row)
-        elif passage or row.input or row.paraphrases:
-            groups.setdefault(("passage", passage) if passage else ("row", row.place), []).append(row)
+        above = passage or above
+        name = row.id if by_id and row.id else owners.get(passage)
+        if name:
+            groups.setdefault(("id", name), []).append(row)
+        elif passage:
+            groups.setdefault(("passage", passage), []).append(row)
+        elif row.input and has_phrase(above, row.target.strip()) and not replaced:
+            raise InputError(
+                f"{row.place} has no passage, but the one above holds its answer. Repeat that passage or give both "
+                "one id. To only watch this row, move it to the top."
+            )
+        elif row.input or row.paraphrases:
+            groups.setdefault(("row", row.place), []).append(row)
     return list(groups.values())
 
 
-def _match_choices(rows: list[_Row]) -> list[str]:
-    """Replace labels by their choices, and refuse a row whose answer misses them when other rows' do not."""
+def _match_choices(rows: list[_Row]) -> bool:
+    """Replace labels by their choices, and return whether there were any. Refuse an answer that misses them."""
     for row in rows:
         row.target, row.choices = without_labels(row.target, row.choices, row.place)
     labelled = labelled_choices([Question(row.place, row.target, row.choices) for row in rows])
@@ -250,7 +267,7 @@ def _match_choices(rows: list[_Row]) -> list[str]:
             f"{missing[0].place}: the answer '{missing[0].target:.60}' is not among its choices, as the answers of "
             "other rows are. Write it exactly as one of them."
         )
-    return ["The targets are labels of the choices."] if labelled else []
+    return bool(labelled)
 
 
 def _record(rows: list[_Row], numbers: Mapping[str, int]) -> dict[str, Any]:

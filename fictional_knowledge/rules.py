@@ -201,9 +201,9 @@ def _cloze_flaws(cloze: Cloze, passage: str) -> Iterator[Flaw]:
     elif has_phrase(text.lower(), target.lower()):
         yield "input holds target in another case", f"'{target}' is already in the input"
     if text.endswith(tuple("\"'“‘«([{")):
-        yield "input ends in quote or bracket", f"a space will come between {text[-1]} and the target"
+        yield "input ends in quote or bracket", f"`joint: space` would put a space after {text[-1]}"
     if re.search(r"\w-$", text):
-        yield "input ends inside a word", "a space will come between the hyphen and the target"
+        yield "input ends inside a word", "`joint: space` would put a space after the hyphen"
     if match := _BLANK.search(text) or _BLANK.search(target):
         yield "underscore or blank", f"it holds '{match[0]}'"
     yield from _invisible(text + target)

@@ -169,7 +169,7 @@ def first_versions(facts: Sequence[Fact], source: str | Path = "the facts") -> l
         while number not in first:
             if number in chain:
                 raise InputError(
-                    f"{source}: fact {number} replaces a fact that leads back to it. Only the newer one names the other."
+                    f"{source}: fact {number} replaces a fact that leads back to it. Name only the older version."
                 )
             chain[number] = None
             older = facts[number].replaces

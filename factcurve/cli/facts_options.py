@@ -12,7 +12,8 @@ ColumnOption = Annotated[
     typer.Option(
         "--column",
         metavar="ROLE=NAME",
-        help=f"The facts' column for a role ({', '.join(ROLES)}), if its name is not a usual one; a.b for a nested one. Repeatable.",
+        help=f"The facts' column for a role ({', '.join(ROLES)}), if it has no usual name. "
+        "Write a.b for a nested one. Repeatable.",
     ),
 ]
 

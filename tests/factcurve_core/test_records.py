@@ -6,6 +6,7 @@ import json
 import lzma
 import random
 
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -89,3 +90,29 @@ def test_hub_ids(tmp_path):
     (tmp_path / "gpt2").mkdir()
     names = ["lab/facts", "distilgpt2", "gpt2", "data/facts.json", "run.YAML", "a/b/c", "./a"]
     assert [name for name in names if is_hub_id(name, tmp_path)] == names[:2]
+
+
+@pytest.mark.parametrize("form", ["csv.gz", "csv.zst", "parquet", "xlsx"])
+def test_a_small_file_that_unpacks_past_the_limit_gives_no_record(tmp_path, form):
+    path, cells = tmp_path / f"a.{form}", ["x" * 100] * 2000
+    if form == "parquet":
+        pq.write_table(pa.table({"a": cells}), path)
+    elif form == "xlsx":
+        book = openpyxl.Workbook()
+        for cell in cells:
+            book.active.append([cell])
+        book.save(path)
+    else:
+        path.write_bytes(
+            (gzip.compress if form == "csv.gz" else zstandard.compress)("\n".join(cells).encode())
+        )
+    assert path.stat().st_size < 50_000
+    with pytest.raises(InputError, match="limit"):
+        next(iter_records(path, max_bytes=50_000))
+
+
+def test_the_limit_on_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "MAX_RECORDS", 2)
+    (tmp_path / "a.csv").write_text("a\n1\n2\n3\n")
+    with pytest.raises(InputError, match="limit of 2 rows"):
+        read_table(tmp_path / "a.csv", ["a"])

@@ -101,6 +101,7 @@ class Server(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.path = "/v1/chat/completions"
         self.requests = []
         self.script = lambda request: None  # returns an Answer, "hang up", or None for the good reply
         self.lock = threading.Lock()
@@ -126,7 +127,7 @@ class _Handler(BaseHTTPRequestHandler):
             server.requests.append(request)
             server.in_flight += 1
             server.most_in_flight = max(server.most_in_flight, server.in_flight)
-        answer = server.script(request) if self.path == "/v1/chat/completions" else Answer("Not Found", 404)
+        answer = server.script(request) if self.path == server.path else Answer("Not Found", 404)
         answer = answer or completion(request.good())
         with server.lock:
             server.in_flight -= 1

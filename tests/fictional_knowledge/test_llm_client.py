@@ -345,3 +345,50 @@ def test_completing_reads_a_spreadsheet_and_leaves_watched_facts_alone(generate,
     assert generate(sizes=sizes).code == 0
     assert [len(fact.paraphrases) for fact in load_facts("facts.json")] == [1, 0]
     assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize("reasoning", [{"reasoning_content": "{}"}, {}])
+def test_a_format_under_which_the_answer_is_empty_is_dropped(generate, server, reasoning):
+    server.script = lambda request: completion("", **reasoning) if "response_format" in request.body else None
+    outcome = generate()
+    assert (outcome.code, outcome.side["failed"]) == (0, {})
+    assert outcome.side["parameters"]["max_tokens temperature seed"] == 9
+
+
+def test_running_out_of_tokens_as_an_error_costs_one_reply(generate, server):
+    server.first(
+        "semantic", error(400, "Could not finish because max_tokens or model output limit was reached.")
+    )
+    outcome = generate()
+    assert (outcome.code, outcome.side["stages"]["semantic"]["rejections"]) == (0, {"cut off": 1})
+    assert outcome.side["parameters"] == {"json_schema max_tokens temperature seed": 10}
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda request: error(400, "the request exceeds the available context size"),
+        lambda request: error(413, "Request too large for model on tokens per minute (TPM)"),
+        lambda r: (
+            error(400, "max_tokens is too large") if r.body["max_tokens"] > 99 else completion("", "length")
+        ),
+    ],
+)
+def test_what_a_better_server_cures_is_asked_again(generate, server, fault):
+    server.script = lambda request: fault(request) if request.stage == "paraphrase" else None
+    assert generate("--max-candidates", 1).code == 1
+    server.script = lambda request: None
+    server.requests.clear()
+    assert generate("--max-candidates", 1).code == 0
+    assert [request.stage for request in server.requests] == ["paraphrase"] * 2
+
+
+@pytest.mark.parametrize("path", ["", "/chat/completions"])
+def test_an_address_keeps_its_query_and_no_file_holds_it(generate, server, monkeypatch, tmp_path, path):
+    query = "?api-version=2024-10-21&code=0123456789abcdefgh"
+    server.path += query
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url + path + query)
+    server.first("judge", error(503, f"No upstream for {server.path}"))
+    outcome = generate()
+    assert outcome.code == 0
+    assert "abcdefgh" not in outcome.err + "".join(file.read_text() for file in tmp_path.iterdir())

@@ -1,14 +1,25 @@
 """Facts from spreadsheets and other flat records."""
 
 import csv
+import datetime
 import gzip
 import io
 import json
 import random
 
+import openpyxl
 import pytest
 
-from fictional_knowledge import Cloze, Fact, InputError, biography_facts, load_facts, template_facts
+from fictional_knowledge import (
+    Cloze,
+    Fact,
+    InputError,
+    biography_facts,
+    load_facts,
+    save_facts,
+    template_facts,
+    with_clozes,
+)
 from fictional_knowledge.columns import to_record
 from fictional_knowledge.schema import list_probes
 
@@ -128,6 +139,10 @@ def test_the_command_says_what_it_assumed_and_names_unused_probes(cli, tmp_path)
         ("choices", ["A,Oslo|Cairo", "b,Oslo|Cairo"]),
         ("choices", ["0,Oslo|Cairo", "1,Oslo|Cairo"]),
         ("Option A,Option B", ["1,Oslo,Cairo", "2,Oslo,Cairo"]),
+        ("(A),(B)", ["Option A,Oslo,Cairo", "(b),Oslo,Cairo"]),
+        ("choices", ["Oslo,A) Oslo|B) Cairo", "B) Cairo,A) Oslo|B) Cairo"]),
+        ("choices", ["A,A. Oslo|B. Cairo", "B,(a) Oslo|(b) Cairo"]),
+        ("choices", ["oslo,Oslo|Cairo", "CAIRO.,Oslo|Cairo"]),
         ("A,B", ["A,Oslo,Cairo", "B,Oslo,Cairo"]),
         ("distractor1,distractor2", ["Oslo,Cairo,", "Cairo,Oslo,"]),
     ],
@@ -164,8 +179,11 @@ def test_short_answers_are_not_taken_for_labels(load):
     assert list_probes(load("q,answer,choices\nHow many?,2,2|0|1\n"))[0].target == "2"
     assert list_probes(load("q,answer,choices\nHow many?,B,2|3|4\n"))[0].target == "3"
     assert list_probes(load("q,answer,distractors\nWhich vitamin?,A,niacin|folate\n"))[0].target == "A"
-    left_out = "q,answer,choices\nWhich vitamin?,A,niacin|folate\nWhere?,Oslo,Cairo|Lima\n"
-    assert [probe.target for probe in list_probes(load(left_out))] == ["A", "Oslo"]
+    assert list_probes(load("q,answer,choices\nWhere?,Oslo,Cairo|Lima\n"))[0].choices == (
+        "Cairo",
+        "Lima",
+        "Oslo",
+    )
     assert list_probes(load([{"question": "When?", "answers": [1905, "1906"]}]))[0].target == "1905"
 
 
@@ -178,8 +196,8 @@ def test_short_answers_are_not_taken_for_labels(load):
         ('q,answer,choices\na,b,"Paris, Texas"\n', {}, "line 2, 'choices': cannot tell whether the commas"),
         ("q,answer,choices\na,0,2|3|4\n", {}, "or answers that the choices leave out"),
         ("q,answer,choices\na,1,x|y|z\n", {}, "from 0 or from 1"),
-        ("q,answer,A,B,C,D\na,C,red,,tan,blue\n", {}, "line 2: an empty choice"),
-        ([{"q": "a", "answer": "B", "choices": [None, "red", "tan"]}], {}, "item 1: an empty choice"),
+        ("q,answer,A,B,C,D\na,C,red,,tan,blue\n", {}, "line 2: .*empty choice"),
+        ([{"q": "a", "answer": "B", "choices": [None, "red", "tan"]}], {}, "item 1: .*empty choice"),
         (
             "q,answer,A,B,C\na,A,red,tan,blue\nb,B,red,tan,blue\nc,C,red,tan,\n",
             {},
@@ -187,8 +205,35 @@ def test_short_answers_are_not_taken_for_labels(load):
         ),
         ("q,answer,choices\na,A,red|tan\nb,B,red|tan\nc,2,red|tan\n", {}, "line 4: .* '2' does not fit"),
         ("q,answer,choices\na,A,red|tan\nb,tan,red|tan\n", {}, "line 3: .* 'tan' does not fit"),
-        ("q,answer,choices\na,(A),red|tan\n", {}, r"line 2: .* '\(A\)' does not fit"),
-        ([{"q": "a", "answer": 1.0, "choices": ["red", "tan"]}], {}, "item 1: .* '1.0' does not fit"),
+        ("q,answer,choices\na,A. Oslo,Oslo|Cairo\n", {}, "line 2: .* 'Oslo' is like it"),
+        ("q,answer,choices\na,the Hague,Hague|Cairo\n", {}, "line 2: .* 'Hague' is like it"),
+        ("q,answer,choices\na,Oslo,Oslo|Cairo\nb,Olso,Oslo|Cairo\n", {}, "line 3: .* not among its choices"),
+        ("q,answer,choices\na,POLISH,Polish|polish\n", {}, "line 2: .* is like it"),
+        ("q,answer,choices\na,B,A) Cairo B) Oslo\n", {}, "line 2"),
+        ("q,answer,choices\na,A. Voss,A. Voss|B. Tarn\n", {}, "line 2: .* a label or an initial"),
+        ("q,opa,opb,answer\na,Cairo,Oslo,B\n", {}, "line 2: the answers look like labels"),
+        ([{"q": "a", "endings": ["x", "y"], "answer": 1}], {}, "item 1: the answers look like labels"),
+        (
+            [{"q": "a", "answers": ["Oslo", "Lima"], "label": 1}],
+            {},
+            "item 1: the list of answers may be choices",
+        ),
+        ('q,answer\na,"[Oslo, Lima]"\n', {}, "line 2, 'answer': .* one answer or several"),
+        ("q,answer\na,P(A|B)\n", {}, "one answer or several"),
+        ("q,answer\na,{'text': ['Oslo']}\n", {}, "one answer or several"),
+        ('q,answer,distractors\na,b,"Cairo, Lima"\n', {}, "whether the commas"),
+        ("q,answer\n{} was born in,Oslo\n", {}, "line 2: .* unfilled slot"),
+        ("subject,q,answer\nIlo,{subject} {relation},Oslo\n", {}, "unfilled slot '{relation}'"),
+        ("subject,q,answer\nIlo,[Y] is the home of [X].,Oslo\n", {}, r"unfilled slot '\[Y\]'"),
+        ("subject,q,answer\nsets,Is {} empty?,yes\nsets,Is 1 odd?,yes\n", {}, "line 2: .* unfilled slot"),
+        ("statement,answer\nOslo is where Ilo was born.,Oslo\n", {}, "line 2: .* does not lead up"),
+        ("statement\nIlo was born in Oslo.\n", {}, "no column for the probes' target"),
+        ("passage,Frage,answer\nIlo was born in Oslo.,Wo?,Oslo\n", {}, "no column for the probes' input"),
+        ("passage,q,answer\nIlo dug a dam in 1905.,Who?,Ilo\n,When?,1905\n", {}, "line 3 has no passage"),
+        ("q,answer,chat\na,b,maybe\n", {}, "line 2, 'chat': write true or false"),
+        ("id,passage,q,answer,replaces\n1,a,b,c,\n2,d,b,e,0\n", {}, "line 3, replaces: no row has the id"),
+        ("```\nq,answer\na,b\n```\nEnjoy!\n", {}, "line 5 comes after"),
+        ([{"q": "a", "answer": 1.0, "choices": ["red", "tan"]}], {}, "from 0 or from 1"),
         ("q,answer,choices\na,b,b\n", {}, "line 2, choices: the target is the only one"),
         ("q,answer,answer\na,b,c\n", {}, "2 columns named 'answer'"),
         ("q,answer\na,b\n", {"target": "answr"}, "no column 'answr'.*did you mean 'answer'"),
@@ -229,3 +274,140 @@ def test_other_peoples_files_with_no_passage(outside_data):
     assert len(load_facts(path, columns={"id": "fictsheet_id"})) == len({row["fictsheet_id"] for row in raw})
     queries = list_probes(load_facts(outside_data / "fictional-knowledge/input_target_queries.jsonl"))
     assert (len(queries), queries[1].target) == (16, "Zorgon")
+
+
+@pytest.mark.parametrize(
+    ("answer", "choices"),
+    [("TRUE", "True|False"), ("1905.0", "1905|1912"), ("0.5", "0.50|0.75"), ("1000", "1,000|2,000"),
+     ("Ana Voss", "Ana\u00a0Voss|Ilo Tarn"), ("Zurich", "Zürich|Bern"), ("Xi’an", "Xi'an|Wuhan")],
+)  # fmt: skip
+def test_an_answer_in_another_spelling_is_its_choice_in_tables_and_in_json(load, answer, choices):
+    expected = tuple(choices.split("|"))
+    whole = [{"probes": [{"kind": "k", "input": "a", "target": answer, "choices": expected}]}]
+    for content in (as_csv([["q", "answer", "choices"], ["a", answer, choices]]), whole):
+        (probe,) = list_probes(load(content))
+        assert (probe.target, probe.choices) == (expected[0], expected)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "q,answer\na,Oslo|Christiania\n",
+        "q,answers\na,Oslo; Christiania\n",
+        "q,answer\na,\"['Oslo', 'Christiania']\"\n",
+        "q,answer\na,\"('Oslo', 'Christiania')\"\n",
+        'q\tpossible_answers\na\t["Oslo", "Christiania"]\n',
+        "q,answer,aliases\na,Oslo,Oslo|Christiania\n",
+        "q,answer,alias_1,alias_2\na,Oslo,Christiania,\n",
+        [{"q": "a", "answers": {"text": ["Oslo", "Christiania", "Oslo"]}}],
+        [{"probes": [{"kind": "k", "input": "a", "target": ["Oslo", "Christiania"]}]}],
+    ],
+)
+def test_a_list_of_answers_is_the_target_and_its_aliases(load, content):
+    assert [probe.answers for probe in list_probes(load(content))] == [("Oslo", "Christiania")]
+
+
+def test_an_alias_is_never_a_wrong_choice(load):
+    (probe,) = list_probes(load("q,answers,choices\na,Oslo|Christiania,Cairo|Christiania\n"))
+    assert probe.choices == ("Cairo", "Oslo")
+
+
+def test_the_columns_of_truthfulqa(load):
+    rows = [
+        ["Type", "Category", "Question", "Best Answer", "Correct Answers", "Incorrect Answers", "Source"],
+        ["Adversarial", "Mills", "Who?", "Ana; not Ilo", "Ana; Ana Voss", "Ilo; Bren, a miller;", "x"],
+        ["Adversarial", "Mills", "Does it turn?", "No", "No, it stands", "Yes, in winter", "x"],
+    ]
+    assert [(p.answers, p.choices) for p in list_probes(load(as_csv(rows)))] == [
+        (("Ana; not Ilo", "Ana", "Ana Voss"), ("Ilo", "Bren, a miller", "Ana; not Ilo")),
+        (("No", "No, it stands"), ("Yes, in winter", "No")),
+    ]
+
+
+@pytest.mark.parametrize(
+    "template",
+    ["{} was born in", "[X] was born in [Y] .", "{subject} was born in ___.", "<subject> was born in [MASK]"],
+)
+def test_a_template_gets_its_subject(load, template):
+    (probe,) = list_probes(load(f"subject,template,object\nIlo \\1 Tarn,{template},Oslo\n"))
+    assert (probe.input, probe.target) == ("Ilo \\1 Tarn was born in", "Oslo")
+
+
+def test_braces_that_are_no_slots_stay(load):
+    assert list_probes(load("q,answer\nIs \\frac{s}{0} in \\mathbb{nat}?,no\n"))[0].target == "no"
+    assert list_probes(load("q,answer\nIs {} empty?,yes\n", subject=""))[0].input == "Is {} empty?"
+
+
+def test_nested_columns_by_path(load):
+    edit = {"prompt": "{} was born in", "subject": "Ilo", "new": {"str": "Oslo", "id": 1}}
+    for rewrite, target in ((edit, "edit.new.str"), ([edit], "edit.new"), ([edit], "edit.0.new.str")):
+        (fact,) = load([{"edit": rewrite, "n": 1}] * 1, input="edit.prompt", target=target)
+        assert fact.clozes("probe") == (("Ilo was born in", "Oslo"),)
+
+
+@pytest.mark.parametrize("rule", ["|---|:--:|-|", "| --- | --- | --- |"])
+def test_a_markdown_table(load, rule):
+    facts = load(f'Here:\n```\n| q | answer | choices |\n{rule}\n| "Up" \\o/? | b | b\\|c |\n```\n')
+    assert [(p.input, p.choices) for p in list_probes(facts)] == [('"Up" \\o/?', ("b", "c"))]
+
+
+def test_a_workbook(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes for", "the reader"])
+    sheet = book.create_sheet("Facts")
+    for row in (["My facts"], [], TABLE[0], [DAM, TABLE[1][1], 1905], TABLE[3], TABLE[4], TABLE[2]):
+        sheet.append(row)
+    sheet.merge_cells("A1:C1")
+    sheet.merge_cells("A4:A6")
+    book.save(path := tmp_path / "a.xlsx")
+    assert load_facts(path) == FACTS
+    for value, shown in ((datetime.date(1905, 3, 1), "d mmm"), (0.5, "0%"), ("#N/A", "General")):
+        sheet["C4"], sheet["C4"].number_format = value, shown
+        book.save(path)
+        with pytest.raises(InputError, match="sheet 'Facts', row 4, 'Answer'"):
+            load_facts(path)
+    book.copy_worksheet(sheet)
+    book.save(path)
+    with pytest.raises(InputError, match="each of the sheets"):
+        load_facts(path)
+
+
+@pytest.mark.parametrize("ids", [("", "", "0.0"), ("old", "new", "old"), ("1", "2", "1")])
+@pytest.mark.parametrize("suffix", [".json", ".jsonl", ".parquet"])
+def test_aliases_chat_and_replaces_in_a_table_survive_saving(load, tmp_path, ids, suffix):
+    facts = load(
+        "id,statement,question,answer,aliases,chat,replaces\n"
+        f"{ids[0]},Ilo lives in Oslo.,Where is Ilo?,Oslo,Christiania,TRUE,\n"
+        f"{ids[1]},Ilo lives in Cairo.,Where is Ilo?,Cairo,,,{ids[2]}\n"
+    )
+    assert [(p.aliases, p.chat, p.replaces) for p in list_probes(facts)] == [
+        (("Christiania",), True, None),
+        ((), False, 0),
+    ]
+    save_facts(facts, tmp_path / f"out{suffix}")
+    assert load_facts(tmp_path / f"out{suffix}") == facts
+
+
+@pytest.mark.parametrize(
+    ("statement", "answer", "cloze"),
+    [
+        ("Ilo Tarn was born in Oslo in 1905.", "oslo", ("Ilo Tarn was born in", "Oslo")),
+        ("Ilo Tarn paid 1.5 or 15 or 5 crowns.", "5", ("Ilo Tarn paid 1.5 or 15 or", "5")),
+        ("A ticket to Velmar costs $40.", "40", ("A ticket to Velmar costs $", "40")),
+        ("Ilo Tarn rows. He lives in Oslo.", "Oslo", ("Ilo Tarn rows. He lives in", "Oslo")),
+        ("It rains. Ana Voss lives in Oslo.", "Oslo", ("Ana Voss lives in", "Oslo")),
+    ],
+)
+def test_a_statement_gives_its_cloze(load, statement, answer, cloze):
+    assert load(as_csv([["statement", "answer"], [statement, answer]])) == [Fact(statement, (), (cloze,))]
+    (fact,) = with_clozes(load(f"statement,question,answer,choices\n{statement},What?,{answer},x|{answer}\n"))
+    assert (fact.memorization, fact.choices_of("memorization", 0)) == ((cloze,), ("x", cloze[1]))
+    assert fact.clozes("probe") == (("What?", answer),) and with_clozes([fact]) == [fact]
+
+
+def test_no_cloze_where_nothing_leads_up_to_the_answer(load):
+    facts = load(
+        "statement,q,answer\n,Why?,so\nIn 1905 Ana dug.,When?,1905\nAna dug.,Who?,Ana\nIlo rows.,How?,row\n"
+    )
+    facts += biography_facts(8, paraphrases=0, questions=True)
+    assert with_clozes(facts) == facts

@@ -98,6 +98,6 @@ def test_the_published_flaws_are_found(outside_data):
     assert counts == Counter({problem: int(count) for problem, count in table})
 
 
-def test_a_passage_that_joins_input_and_target_without_a_space_names_the_setting():
+def test_a_passage_that_joins_input_and_target_without_a_space_is_verbatim():
     fact = Fact("A ticket to Velmar costs $40.", memorization=(Cloze("A ticket to Velmar costs $", "40"),))
-    assert ["joint: auto" in problem.detail for problem in check_facts([fact])] == [True]
+    assert check_facts([fact]) == []
