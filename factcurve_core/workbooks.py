@@ -36,7 +36,7 @@ def read_sheets(stream: io.BufferedReader, path: Path, max_bytes: int | None) ->
         raise
     except Exception as error:  # zipfile, the XML parser and openpyxl each raise types of their own
         raise InputError(
-            f"{path} is an archive or a damaged workbook ({error}). Unpack it, or save it as .xlsx or CSV."
+            f"{path} is an archive or a damaged workbook ({error}). Unpack it, or save it as CSV or .xlsx."
         ) from error
     return {
         sheet.title: _rows(sheet, path) for sheet in workbook.worksheets if sheet.sheet_state == "visible"
