@@ -5,7 +5,8 @@ from pathlib import Path
 
 # A mistyped file name must not turn into a request to the hub.
 _FILE_NAME = re.compile(
-    r"\.(jsonl?|ndjson|parquet|pq|gz|bz2|xz|zstd?|lz4|lzma|br|zip|tar|7z|arrow|txt|npy|bin|idx|[ct]sv|ya?ml)$",
+    r"\.(jsonl?|ndjson|parquet|pq|gz|bz2|xz|zstd?|lz4|lzma|br|zip|tar|7z|arrow|txt|npy|bin|idx|[ct]sv|ya?ml"
+    r"|xlsx)$",
     re.IGNORECASE,
 )
 # Megatron and GPT-NeoX name a corpus by what its two files' names begin with. Their preprocessing adds the

@@ -217,6 +217,14 @@ class Splicer:
 
 
 def run_splicer(config: RunConfig, facts: Sequence[Fact], tokenizer: Any) -> Splicer:
+    if config.assign == "random":
+        dealt = {fact for arm in config.schedule if arm.regime != "watch" for fact in arm.facts}
+        paired = [n for n, fact in enumerate(facts) if n in dealt and fact.replaces in dealt]
+        if paired:
+            raise InputError(
+                f"`assign: random` would part fact {paired[0]} from the fact that it replaces, and could teach "
+                "the newer one first. Leave `assign` out, and vary the seed of the facts."
+            )
     sizes = config.train.model_dump(include={"batch_size", "seq_len", "steps", "start_token"})
     splicer = Splicer(facts, tokenizer, config.arms, from_step=config.branch_step, seed=config.seed, **sizes)
     earlier = stored_meta(earlier_folder(config))
