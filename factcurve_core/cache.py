@@ -6,11 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from tokenize import TokenError
 
-import filelock
 import numpy as np
 
 from factcurve_core.checksums import file_checksum, zeroed_block
 from factcurve_core.files import remove_partials, replacing, write_text
+from factcurve_core.locks import Lock
 
 logger = logging.getLogger("factcurve")
 CACHE_VERSION = 1
@@ -39,8 +39,7 @@ def cached(
         return looks_whole(path) and zeroed_block(path, exactly=False) is None
 
     if not is_sound():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(path.with_name(f".{path.name}.lock")):
+        with Lock(path.with_name(f".{path.name}.lock"), wait=True):
             if not is_sound():
                 if path.exists():
                     fault = "is damaged" if stamp.exists() else "has no checksum"

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import filelock
-
 from factcurve_core.errors import InputError
+from factcurve_core.locks import Lock, LockBusy
 
 
 def flush_to_disk(path: Path) -> None:
@@ -43,17 +42,14 @@ def write_text(path: str | Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8", newline="")
 
 
-def take_lock(lock_file: Path, guarded: Path) -> filelock.BaseFileLock:
+def take_lock(lock_file: Path, guarded: Path) -> Lock:
     """Become the only writer of `guarded`, until the lock is released or the process dies."""
-    lock_file.parent.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(lock_file, thread_local=False)
     try:
-        lock.acquire(timeout=0)
-    except filelock.Timeout as error:
+        return Lock(lock_file)
+    except LockBusy as error:
         raise InputError(
             f"another process is writing {guarded}. Wait for it, or choose another output folder."
         ) from error
-    return lock
 
 
 def remove_partials(path: Path) -> None:

@@ -1,19 +1,24 @@
 """A run's checkpoints: `step-N/`, with `checkpoint.json` and one safetensors file for each parameter.
 
 They hold whole tensors and no pickle, so any engine on any number of ranks can go on from them. A
-checkpoint is written under another name and renamed when it is complete.
+checkpoint is written under another name and renamed when it is complete. Older ones go once it has been read back.
 """
 
 import functools
 import logging
+import os
 import re
 import shutil
+import uuid
+from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.torch
+from torch import nn
 
 from factcurve_core import collectives
 from factcurve_core.checksums import (
@@ -27,6 +32,7 @@ from factcurve_core.checksums import (
 )
 from factcurve_core.errors import InputError
 from factcurve_core.files import flush_to_disk
+from factcurve_core.hashes import json_hash
 from injection.training.engine import OptimizerState, ParameterState, TorchEngine
 
 logger = logging.getLogger("factcurve")
@@ -46,40 +52,72 @@ def latest_step(folder: Path, up_to: int | None = None) -> int:
     for step in reversed(checkpoint_steps(folder)):
         if up_to is None or step <= up_to:
             try:
-                stored = _Stored(folder, step)
-                with ThreadPoolExecutor(4) as pool:
-                    list(pool.map(stored.checked_file, stored.numbers))
+                _Stored(folder, step).verify()
                 return step
             except Damaged as error:
                 logger.warning(f"{error}, so the checkpoint of step {step} is passed over.")
     return 0
 
 
-def save_checkpoint(folder: Path, step: int, engine: TorchEngine, keep: int) -> None:
-    """Ranks share out the writing, so `folder` must be on a file system that all of them see."""
-    scratch = folder / ".partial"
+def checkpoint_fingerprint(folder: Path, step: int) -> str | None:
+    """Return a hash of a checkpoint's tensors, from its index alone. Format 1 has none."""
+    with advising(_REMEDY):
+        checksums = _Stored(folder, step).index.get("checksums")
+    return json_hash(checksums) if checksums else None
 
-    def prepare() -> None:
-        shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir(parents=True)
+
+def save_checkpoint(
+    folder: Path, step: int, engine: TorchEngine, keep: int, protected: Collection[int] = ()
+) -> None:
+    """Save a checkpoint, and delete all but the latest `keep` and those of the `protected` steps.
+
+    Ranks share out the writing, so `folder` must be on a file system that all of them see.
+    """
+
+    def prepare() -> Path:
+        for leftover in folder.glob("*.partial"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        path = _unused_path(folder)
+        path.mkdir(parents=True)
+        return path
 
     def publish() -> None:
         index = {"step": step, "updates": engine.updates, "parameters": names, "checksums": checksums}
         write_checked_json(scratch / INDEX, FORMAT_VERSION, index)
         if (folder / f"step-{step}").exists():
-            discard_checkpoint(folder, step)
+            _discard(folder, step)
         scratch.rename(folder / f"step-{step}")
         flush_to_disk(folder)
-        for old in [other for other in checkpoint_steps(folder) if other <= step][:-keep]:
-            discard_checkpoint(folder, old)
+        _verify_saved(folder, step)
+        prunable = [other for other in checkpoint_steps(folder) if other <= step and other not in protected]
+        for old in prunable[:-keep]:
+            _discard(folder, old)
 
-    collectives.on_first_rank(prepare)
+    scratch = collectives.on_first_rank(prepare)
+    with suppress(OSError):  # listing a folder makes NFS forget that a name in it did not exist
+        os.listdir(folder.parent)
     try:
         names, checksums = _write_parameters(scratch, engine)
         collectives.on_first_rank(publish)
     except OSError:
         shutil.rmtree(scratch, ignore_errors=True)  # on a full disk, give the space back
         raise
+
+
+def _unused_path(folder: Path) -> Path:
+    """NFS remembers for a minute which folder a name meant, also after a rename. So no name is used twice."""
+    return folder / f".{uuid.uuid4().hex}.partial"
+
+
+def _verify_saved(folder: Path, step: int) -> None:
+    try:
+        _Stored(folder, step).verify()
+    except Damaged as error:
+        _discard(folder, step)
+        raise InputError(
+            f"the checkpoint of step {step} did not read back as it was written: {error}. The older ones are kept. "
+            "Check the disk, and that every rank sees the same folder. The same command then resumes."
+        ) from error
 
 
 def _write_parameters(folder: Path, engine: TorchEngine) -> tuple[list[str], list[str]]:
@@ -109,25 +147,34 @@ def _write_tensors(path: Path, tensors: ParameterState) -> str:
     return checksum(data)
 
 
-def discard_checkpoint(folder: Path, step: int) -> None:
+def _discard(folder: Path, step: int) -> None:
     """Rename first, so that a kill leaves no half-deleted checkpoint under a valid name."""
-    trash = folder / ".discarded"
-    shutil.rmtree(trash, ignore_errors=True)
-    (folder / f"step-{step}").rename(trash)
-    shutil.rmtree(trash)
+    trash = (folder / f"step-{step}").rename(_unused_path(folder))
+    shutil.rmtree(trash, ignore_errors=True)  # NFS refuses while a file is open; the next save tries again
 
 
-def read_checkpoint(folder: Path, step: int) -> OptimizerState:
-    """Each parameter's file is checked when it is first read."""
+def read_checkpoint(folder: Path, step: int, model: nn.Module | None = None) -> OptimizerState:
+    """Each parameter's file is checked when it is first read.
+
+    Given the `model` to restore, parameters are read by the names that they have in it, and must have its shapes.
+    """
     with advising(_REMEDY):
         stored = _Stored(folder, step)
+    shapes = {}
+    if model is not None:
+        # ZeRO-3 keeps the whole shape of a sharded parameter in `ds_shape`.
+        shapes = {name: getattr(p, "ds_shape", p.shape) for name, p in model.named_parameters()}
+        stored.rename_parameters(list(shapes))
     checked_file = functools.cache(stored.checked_file)
 
     def read(name: str) -> ParameterState:
         if name not in stored.numbers:
             raise InputError(f"{stored.path} has no parameter {name}. It was saved from another model.")
         with advising(_REMEDY):
-            return safetensors.torch.load_file(checked_file(name))
+            tensors = safetensors.torch.load_file(checked_file(name))
+        if shapes and tensors["weight"].shape != shapes[name]:
+            raise InputError(f"{stored.path} has another shape of {name}. It was saved from another model.")
+        return tensors
 
     return OptimizerState(stored.index["updates"], read)
 
@@ -139,6 +186,22 @@ class _Stored:
         if self.index["step"] != step:
             raise Damaged(f"{self.path} holds the checkpoint of step {self.index['step']}")
         self.numbers = {name: number for number, name in enumerate(self.index["parameters"])}
+
+    def rename_parameters(self, names: list[str]) -> None:
+        """Follow transformers' renamings, such as GPT-NeoX's `embed_out` to `lm_head`, which keep the order."""
+        if len(names) != len(self.numbers):
+            raise InputError(
+                f"{self.path} holds {len(self.numbers)} parameters, but the model has {len(names)}. It was saved "
+                "from another model, or with a transformers that builds this one differently."
+            )
+        gone = self.numbers.keys() - set(names)
+        for old, new in zip(self.index["parameters"], names, strict=True):
+            if old in gone and new not in self.numbers:
+                self.numbers[new] = self.numbers.pop(old)
+
+    def verify(self) -> None:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(self.checked_file, self.numbers))
 
     def checked_file(self, name: str) -> Path:
         number = self.numbers[name]

@@ -62,7 +62,7 @@ def deepspeed_settings(config: RunConfig, world: int) -> dict[str, Any]:
     """Return the user's DeepSpeed JSON, if any, completed from the run's settings. The two must agree."""
     train, path = config.train, config.engine.config
     own = _without_auto(_read_json(path)) if path else {}
-    for key in (*_REFUSED, "zero_optimization", "bf16", "bfloat16"):
+    for key in (*_REFUSED, "zero_optimization", "bf16", "bfloat16", "data_types"):
         if not isinstance(own.get(key, {}), dict):
             raise InputError(f"{path}: '{key}' should be an object")
     for key, reason in _REFUSED.items():
@@ -97,8 +97,9 @@ def deepspeed_settings(config: RunConfig, world: int) -> dict[str, Any]:
     defaults = {
         "steps_per_print": 10**9,
         "zero_force_ds_cpu_optimizer": False,
-        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",  # of the gradients' sum over ranks; else the model's dtype
     }
+    own.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")  # of their sum over micro-batches
     return defaults | own | {"bf16": bf16, "train_micro_batch_size_per_gpu": micro}
 
 

@@ -1,6 +1,6 @@
 """The hooks that runs and studies share. Give the log first, so that no checkpoint is ever ahead of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,13 +31,15 @@ class Checkpointing(Hook):
     engine: TorchEngine
     folder: Path
     keep_last: bool = False  # also save after the last update, so that training can be extended
+    protected: Collection[int] = ()  # steps whose checkpoints are never deleted
 
     def restore(self, up_to: int | None = None) -> int:
         """Load the latest checkpoint, if there is one, and return the step to go on from."""
         if step := collectives.on_first_rank(lambda: latest_step(self.folder, up_to)):
-            self.engine.restore(read_checkpoint(self.folder, step))
+            self.engine.restore(read_checkpoint(self.folder, step, self.engine.model))
         return step
 
     def checkpoint(self, update: Update) -> None:
         if self.keep_last or not update.last:
-            save_checkpoint(self.folder, update.done, self.engine, self.engine.train.keep_checkpoints)
+            keep = self.engine.train.keep_checkpoints
+            save_checkpoint(self.folder, update.done, self.engine, keep, self.protected)
