@@ -1,23 +1,30 @@
 """What the analysis will be able to say of a run that has not been made."""
 
-import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from analysis import Analysis, Settings, analyze
 from analysis.stats.design import schedule_warnings
-from analysis.stats.widths import expected_widths
+from analysis.stats.settings import PAPER_WINDOW
+from analysis.stats.widths import Widths, expected_widths
+from factcurve_core.errors import InputError
 from fictional_knowledge.schema import list_probes
 from probes import read_log
-from probes.log.types import regime_named
+from probes.log.types import Arm, ProbeLog, regime_named
 from probes.measures import MEASURES
 
 if TYPE_CHECKING:
     from injection.plan import Plan
 
 MAX_ROWS = 2_000_000
+# How far a pilot may be from the planned run: in its learning rate and batch, and in an arm's copies.
+MAX_SETTING_RATIO = 1.25
+MAX_DOSE_RATIO = 3
 
 
 @dataclass(frozen=True)
@@ -49,8 +56,54 @@ def analysis_warnings(plan: "Plan") -> list[str]:
     ]
 
 
-def read_pilot(path: Path, measure: Any) -> Analysis:
-    return analyze(read_log(path, tokens=False), Settings(measure=measure))
+def read_pilot(path: Path, measure: str, plan: "Plan") -> Analysis:
+    """Analyse a pilot as the planned run will be analysed. Refuse one that cannot speak for that run."""
+    log, window = read_log(path, tokens=False), plan.config.analysis.window or PAPER_WINDOW
+    differences = _pilot_differences(log, plan, window)
+    if differences:
+        raise InputError(
+            f"--like: {path} cannot speak for this run: {'; '.join(differences)}. "
+            "Make a pilot from this run's config, with fewer facts."
+        )
+    return analyze(log, Settings(measure=measure, window=window))
+
+
+def _pilot_differences(log: ProbeLog, plan: "Plan", window: int) -> list[str]:
+    """Return the differences that change how much a copy of a passage teaches, as far as the log records them."""
+    from injection.pretrained import tokenizer_hash  # only now, as it brings in torch
+
+    model, train, meta = plan.config.model, plan.config.train, log.meta
+    found = []
+    name, revision = meta.get("model", model.name), meta.get("revision", model.revision)
+    # A pilot from another machine has the model's folder under another path.
+    moved = Path(name).is_absolute() and not Path(name).exists() and Path(name).name == Path(model.name).name
+    tokenizer = meta.get("hashes", {}).get("tokenizer")
+    if (name != model.name and not moved) or revision != model.revision:
+        found.append(f"its model is {name}" + (f" at revision {revision}" if revision else ""))
+    elif tokenizer and tokenizer != tokenizer_hash(plan.splicer.tokenizer):
+        found.append("it has another tokenizer")
+
+    sizes = {"tokens per step": (log.tokens_per_step, train.batch_size * train.seq_len)}
+    rates = log.train.get("lr", np.empty(0))
+    if np.isfinite(rates).any():
+        steps = np.linspace(plan.config.branch_step, train.steps - 1, 1000).round()
+        first = (meta.get("branch") or {}).get("step", 0)
+        sizes["peak learning rate"] = (
+            np.nanmax(rates[first:]),
+            max(train.lr_at(int(step)) for step in steps),
+        )
+    for what, (piloted, planned) in sizes.items():
+        if piloted is not None and max(piloted, planned) > MAX_SETTING_RATIO * min(piloted, planned):
+            found.append(f"it has {piloted:.4g} for the {what}, and the run {planned:.4g}")
+
+    if log.injections and plan.injections:
+        followed = int(log.steps[-1]) - min(injection.step for injection in log.injections)
+        needed = min(window, train.steps - min(injection.step for injection in plan.injections))
+        if followed < needed:
+            found.append(
+                f"it ends {followed} steps after its first injection, within the run's analysis.window of {window}"
+            )
+    return found
 
 
 def planned_widths(plan: "Plan", pilot: Analysis) -> tuple[list[PlannedWidths], list[str]]:
@@ -72,31 +125,40 @@ def planned_widths(plan: "Plan", pilot: Analysis) -> tuple[list[PlannedWidths], 
         for arm in (arm for arm in plan.splicer.arms if regime_named(arm.regime).injected):
             if not (facts := probed.intersection(arm.facts, copies)):
                 continue
-            sizes, dose = (
-                (len(facts), len(probed & controls)),
-                sum(map(copies.__getitem__, facts)) / len(facts),
-            )
-            candidates = [found for found in expected_widths(pilot, *sizes) if found.kind == kind]
-            if not candidates:
-                unknown.append(kind)
+            sizes = len(facts), len(probed & controls)
+            dose = sum(copies[fact] for fact in facts) / len(facts)
+            like = _likest(pilot, expected_widths(pilot, *sizes), arm, kind, dose)
+            if like is None:
+                unknown.append(f"{arm.name} ({kind})")
                 continue
-            # The spread grows with the gain, so the nearest number of copies counts most.
-            like = min(
-                candidates,
-                key=lambda found: (
-                    abs(math.log((pilot.group(found.arm, kind).copies or 1) / dose)),
-                    found.regime != arm.regime,
-                    found.arm != arm.name,
-                ),
-            )
             widths.append(
                 PlannedWidths(
                     arm.name, kind, *sizes, like.arm, like.final_gain, like.effectivity, like.difference
                 )
             )
     order = [arm.name for arm in plan.splicer.arms]
-    lacking = f"{pilot.source} has no {measure.name} for these kinds, so their widths are unknown: "
-    return (
-        sorted(widths, key=lambda row: order.index(row.arm)),
-        [lacking + ", ".join(dict.fromkeys(unknown)) + "."] if unknown else [],
+    widths.sort(key=lambda row: order.index(row.arm))
+    if not unknown:
+        return widths, []
+    lacking = (
+        f"{pilot.source} has no arm with the {measure.name} of the same kind of probe and a number of copies "
+        f"within a factor of {MAX_DOSE_RATIO}, so these widths are unknown: {', '.join(unknown)}."
+    )
+    if not widths:
+        raise InputError(f"--like: {lacking} Make a pilot from this run's config, with fewer facts.")
+    return widths, [lacking]
+
+
+def _likest(pilot: Analysis, candidates: Sequence[Widths], arm: Arm, kind: str, dose: float) -> Widths | None:
+    """The spread between facts grows with the gain, so the nearest number of copies counts most."""
+
+    def dose_ratio(found: Widths) -> float:
+        copies = pilot.group(found.arm, kind).copies or 1
+        return max(copies / dose, dose / copies)
+
+    near = [found for found in candidates if found.kind == kind and dose_ratio(found) <= MAX_DOSE_RATIO]
+    return min(
+        near,
+        key=lambda found: (dose_ratio(found), found.regime != arm.regime, found.arm != arm.name),
+        default=None,
     )

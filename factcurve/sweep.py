@@ -17,6 +17,8 @@ from factcurve_core.errors import InputError
 from factcurve_core.settings import parse_yaml
 from injection.config import RunConfig
 from injection.config_file import load_config
+from injection.folder import LOG
+from injection.resuming import with_settings_of
 from probes import read_log
 
 logger = logging.getLogger("factcurve")
@@ -55,7 +57,7 @@ def expand_grid(
         ]
         # A folder is named by its values, not by its place in the grid, so a larger grid reuses finished runs.
         folder = base.out / re.sub(r"[^\w.,=+-]+", "_", label)[:200] / f"seed-{seed}"
-        cells.append(Cell(label, load_config(path, settings, out=folder)))
+        cells.append(Cell(label, _like_stored_runs(load_config(path, settings, out=folder))))
     if len({str(cell.config.out).lower() for cell in cells}) < len(cells):
         raise InputError("two points of the grid would share a folder. Remove a repeated value.")
     if len({cell.config.analysis.measure for cell in cells}) > 1:
@@ -64,6 +66,15 @@ def expand_grid(
             "For another, give the finished runs to `factcurve compare --measure`."
         )
     return base.out, cells
+
+
+def _like_stored_runs(config: RunConfig) -> RunConfig:
+    """A run that joins a stored sweep is compared with its runs, so it gets the defaults that they began with."""
+    point = config.out.parent
+    logs = sorted(point.glob(f"seed-*/{LOG}")) or sorted(point.parent.glob(f"*/seed-*/{LOG}"))
+    if not logs or (config.out / LOG).exists():
+        return config
+    return with_settings_of(logs[0].parent, config)
 
 
 def run_sweep(folder: Path, cells: Sequence[Cell]) -> Report:

@@ -1,11 +1,28 @@
-"""The one check that stored work may be continued."""
+"""Continuing stored work with the settings that it began with."""
 
 import json
+import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from factcurve_core.errors import InputError
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+logger = logging.getLogger("factcurve")
+Section = TypeVar("Section", bound="BaseModel")
+
+
+def fill_unnamed(section: Section, stored: Mapping[str, Any], name: str, where: Path) -> Section:
+    """Return the config section `name` with the `stored` value of each key that the user has left out."""
+    unnamed = {key: value for key, value in stored.items() if key not in section.model_fields_set}
+    changed = [key for key, value in unnamed.items() if getattr(section, key) != value]
+    if changed:
+        listed = ", ".join(f"{name}.{key}: {json.dumps(unnamed[key])}" for key in changed)
+        logger.warning(f"Going on with {listed}, as {where} began. A new folder gets today's defaults.")
+    return section.model_copy(update=unnamed)
 
 
 def changed_values(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

@@ -1,25 +1,26 @@
 """Going on from another run's checkpoint: its data position, its history, and what a branch may not change."""
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from factcurve_core.errors import InputError
 from factcurve_core.hub import is_hub_id
-from factcurve_core.resuming import changed_values
 from factcurve_core.settings import validate
 from injection.config import RunConfig
 from injection.corpus.files import FileCorpus
-from injection.folder import LOG, earlier_folder, stored_meta
-from injection.schedule import NEVER_INJECTED
+from injection.folder import CHECKPOINTS, LOG, checkpoint_steps, earlier_folder, stored_meta
 from injection.splicer import Splicer
-from injection.training.checkpoints import CHECKPOINTS, checkpoint_steps
+from injection.training.checkpoints import checkpoint_fingerprint
 from probes.log.store import StoredLog
-from probes.log.types import Injection
+from probes.log.types import Injection, regime_named
 
+logger = logging.getLogger("factcurve")
 _POSITION = ("first_step", "epoch", "start_step", "start_row")
-_SAME_AS_PARENT = ("facts", "tokenizer", "model", "eval", "train.seq_len", "train.start_step", "probe.")
 
 
 def history(config: RunConfig) -> list[Injection]:
@@ -92,49 +93,84 @@ def most_passes(stretches: Sequence[Mapping[str, Any]], steps: int) -> float:
 
 
 def check_branch(config: RunConfig, splicer: Splicer) -> None:
-    """Refuse a schedule that contradicts what has happened, or a step that the parent has no checkpoint of."""
-    if not (branch := config.branch):
+    """Refuse a parent that cannot be gone on from, or a schedule that contradicts what has happened."""
+    branch = config.branch
+    if not branch:
         return
-    if not checkpoint_steps(config.out / CHECKPOINTS) and branch.step not in (
-        kept := checkpoint_steps(branch.run / CHECKPOINTS)
-    ):
+    kept = checkpoint_steps(branch.run / CHECKPOINTS)
+    if not checkpoint_steps(config.out / CHECKPOINTS) and branch.step not in kept:
+        others = f", only at {', '.join(map(str, kept))}" if kept else ""
         raise InputError(
-            f"branch.step: {branch.run} has no checkpoint at step {branch.step}"
-            + (f", only at {', '.join(map(str, kept))}" if kept else "")
-            + ". A parent keeps more with train.checkpoint_every and train.keep_checkpoints."
+            f"branch.step: {branch.run} has no checkpoint at step {branch.step}{others}. "
+            "A parent keeps more with train.checkpoint_every and train.keep_checkpoints."
         )
+    if (config.out / LOG).exists():
+        _check_same_parent(config.out, branch.run)
+    else:
+        with StoredLog(branch.run / LOG) as log:
+            if log.updates < branch.step:
+                raise InputError(
+                    f"branch.step: the log of {branch.run} ends at step {log.updates}. Is its journal missing?"
+                )
+    _check_schedule(config, splicer)
+
+
+def _check_same_parent(out: Path, parent: Path) -> None:
+    """A branch that has begun knows its parent by what that trained, so the parent may be moved or extended."""
+    meta = stored_meta(out)
+    if not meta.get("branch"):
+        raise InputError(f"out: {out} holds a run that is no branch. Choose another folder.")
+    origin, step = meta["branch"]["run"], meta["branch"]["step"]
+    same = True
+    if (parent / LOG).exists():
+        same = _same_beginning(out / LOG, parent / LOG, step)
+    elif parent != Path(origin):
+        logger.warning(
+            f"branch.run: {parent} holds no run. {out} goes on as the branch of {origin} that it is."
+        )
+    if meta.get("parent_checkpoint") and step in checkpoint_steps(parent / CHECKPOINTS):
+        same &= checkpoint_fingerprint(parent / CHECKPOINTS, step) == meta["parent_checkpoint"]
+    if not same:
+        raise InputError(
+            f"branch.run: {out} branched off another run than the one that is now in {parent}. It began from what "
+            f"{origin} held then, at step {step}. To branch off the present run, choose another `out`. To go on "
+            "with this branch, name its own parent, or a path with no run if that is gone."
+        )
+
+
+def _same_beginning(first: Path, second: Path, step: int) -> bool:
+    """Whether two logs made the same updates up to `step`, to the bit."""
+    with StoredLog(first) as one, StoredLog(second) as other:
+        return all(
+            np.array_equal(one.read(name)[:step], other.read(name)[:step], equal_nan=True)
+            for name in ("train/loss", "train/lr", "train/grad_norm")
+        )
+
+
+def _check_schedule(config: RunConfig, splicer: Splicer) -> None:
+    assert config.branch
+    parent, first = config.branch.run, config.branch.step
     made = Counter((i.step, i.fact, i.variant) for i in history(config))
-    if (
-        extra := Counter((i.step, i.fact, i.variant) for i in splicer.injections if i.step < branch.step)
-        - made
-    ):
+    extra = Counter((i.step, i.fact, i.variant) for i in splicer.injections if i.step < first) - made
+    if extra:
         step, fact, _ = min(extra)
         raise InputError(
-            f"schedule: it shows fact {fact} at step {step} in a way that {branch.run} did not. A branch can change "
-            f"only what comes from step {branch.step} on."
+            f"schedule: it shows fact {fact} at step {step} in a way that {parent} did not. A branch can change "
+            f"only what comes from step {first} on."
         )
-    shown = {fact for arm in splicer.arms if arm.regime not in NEVER_INJECTED for fact in arm.facts}
-    if spoiled := {fact for _, fact, _ in made} - shown:
+    taught = {fact for arm in splicer.arms if regime_named(arm.regime).taught for fact in arm.facts}
+    spoiled = {fact for _, fact, _ in made} - taught
+    if spoiled:
         raise InputError(
-            f"schedule: fact {min(spoiled)} was injected before step {branch.step}, so it must stay in an arm that "
-            "is injected. To show it no more, end that arm's encounters there."
+            f"schedule: fact {min(spoiled)} was injected before step {first}, so it must stay in an arm that is "
+            "injected or `trained`. To show it no more, end that arm's encounters there."
         )
-
-
-def check_like_parent(config: RunConfig, identity: Mapping[str, Any]) -> None:
-    """Refuse a branch whose scores would not continue those of its parent."""
-    assert config.branch
-    with StoredLog(config.branch.run / LOG) as log:
-        stored, updates = log.meta["identity"], log.updates
-    if updates < config.branch.step:
+    with StoredLog(earlier_folder(config) / LOG) as log:
+        spoiled = {fact for arm in log.arms if arm.regime == "trained" for fact in arm.facts} - taught
+    if spoiled:
         raise InputError(
-            f"branch.step: the log of {config.branch.run} ends at step {updates}. Is its journal missing?"
-        )
-    if changes := changed_values(
-        stored, {k: v for k, v in identity.items() if k.startswith(_SAME_AS_PARENT)}
-    ):
-        raise InputError(
-            f"a branch goes on with its parent's log, so this must be as in {config.branch.run}: {', '.join(changes)}"
+            f"schedule: fact {min(spoiled)} has been `trained` already, so it must stay in an arm that is "
+            "injected or `trained`."
         )
 
 
@@ -151,5 +187,6 @@ def branch_meta(config: RunConfig) -> dict[str, Any]:
         sizes.append([step, size])
     return {
         "branch": config.branch.model_dump(mode="json"),
+        "parent_checkpoint": checkpoint_fingerprint(config.branch.run / CHECKPOINTS, step),
         "tokens_per_step_changes": sizes if len(sizes) > 1 else None,
     }

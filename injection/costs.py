@@ -13,9 +13,8 @@ from rich.filesize import decimal
 from factcurve_core.cache import cache_folder
 from factcurve_core.errors import InputError
 from injection.config import RunConfig
-from injection.folder import LOG, stored_meta
+from injection.folder import CHECKPOINTS, LOG, checkpoint_steps, protected_steps, stored_meta
 from injection.memory import Memory, count_parameters, device_memory, empty_model
-from injection.training.checkpoints import CHECKPOINTS, checkpoint_steps
 from probes.log.notices import Notice
 from probes.log.store import journal_path
 
@@ -104,7 +103,11 @@ def estimate_costs(
         parameters, memory = count_parameters(model), device_memory(config, model, ranks, gpu)
     except InputError:
         raise
-    except (ValueError, AttributeError):  # the text part of a larger model, or no stack of like layers
+    except (
+        ValueError,
+        AttributeError,
+        RuntimeError,
+    ):  # a text part that cannot be built alone, or unlike layers
         parameters = memory = None
     size = _CHECKPOINT_BYTES * (parameters or 0)
 
@@ -113,9 +116,13 @@ def estimate_costs(
     periodic = range(start // every * every + every, train.steps, every)
     saved = len(periodic) + (start < train.steps)
     keep = train.keep_checkpoints
-    kept = [*present, *periodic[-keep:], train.steps][-keep:] if saved else present
-    # The oldest checkpoint goes only once the new one is whole, and so does the log's old file.
-    held = max(min(len(present) + saved, keep + 1), len(present) + 1) if saved else len(present)
+    kept, held = present, len(present)
+    if saved:
+        protected = protected_steps(config.out)
+        prunable = [step for step in present if step not in protected]
+        kept = protected + [*prunable, *periodic[-keep:], train.steps][-keep:]
+        # The oldest checkpoint goes only once the new one is whole, and so does the log's old file.
+        held = len(protected) + max(min(len(prunable) + saved, keep + 1), len(prunable) + 1)
     log = config.out / LOG
     logged = sum(path.stat().st_size for path in (log, journal_path(log)) if path.is_file())
     uses = {

@@ -1,6 +1,7 @@
 """The memory that training takes on one device, worked out from the architecture alone."""
 
 from dataclasses import astuple, dataclass
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import transformers
 from torch import nn
 
 from injection.config import RunConfig
+from injection.pretrained import keep_soft_cap
 from injection.training.deepspeed import deepspeed_settings
 from injection.training.engine import micro_batch_size
 from injection.training.loss import CPU_TILE, GPU_TILE
@@ -35,7 +37,7 @@ class Memory:
 def empty_model(architecture: Any) -> nn.Module:
     """Build the model with shapes but no values."""
     with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(architecture)
+        return keep_soft_cap(transformers.AutoModelForCausalLM.from_config(architecture))
 
 
 def count_parameters(model: nn.Module) -> int:
@@ -58,7 +60,9 @@ def device_memory(config: RunConfig, model: nn.Module, ranks: int = 1, gpu: bool
     shape: Any = model.config
     tokens = rows * (train.seq_len - 1)
     stream = 4 if autocast else size  # autocast leaves the residual stream in float32
-    layer = _layer_bytes(model, size, stream, train.seq_len - 1)
+    # Gemma 4's layers differ in size, and its config answers only for a given one.
+    layer_shapes = shape.per_layer_config if getattr(shape, "is_heterogeneous", False) else [shape]
+    layer = fmean(_layer_bytes(model, own, size, stream, train.seq_len - 1) for own in layer_shapes)
     layers, between = shape.num_hidden_layers, stream * shape.hidden_size
     kept = layers * between + layer if train.activation_checkpointing else layers * layer
     # The loss holds one chunk of float32 logits, and the head's float32 gradient.
@@ -83,9 +87,8 @@ def _zero_states(zero: dict[str, Any], count: int, size: int, ranks: int) -> tup
     return 0 if offloaded("offload_param") else size * share, 4 * on_device, 12 * on_device, buffers
 
 
-def _layer_bytes(model: nn.Module, size: int, stream: int, length: int) -> float:
-    """Return what autograd keeps of one token in one layer of a transformer."""
-    shape: Any = model.config
+def _layer_bytes(model: nn.Module, shape: Any, size: int, stream: int, length: int) -> float:
+    """Return what autograd keeps of one token in one layer of a transformer. `shape` is the layer's config."""
 
     def setting(*names: str, default: int) -> int:
         return next(

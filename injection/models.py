@@ -1,6 +1,9 @@
 """What "a model" is, for every command and study: a hub id, a folder of a known kind, or a run's checkpoint."""
 
+import math
+import re
 import warnings
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +12,7 @@ import transformers
 
 from factcurve_core.errors import InputError, import_extra
 from injection import olmo
-from injection.config import ModelConfig, named_model
+from injection.config import ModelConfig, RunConfig, named_model
 from injection.folder import CONFIG
 from injection.model_folders import (
     ADAPTER,
@@ -19,10 +22,16 @@ from injection.model_folders import (
     is_olmo_checkpoint,
     read_json_object,
 )
-from injection.pretrained import has_tokenizer, hub_loading, read_tokenizer
+from injection.pretrained import has_tokenizer, hub_loading, keep_soft_cap, read_tokenizer
 from injection.run_checkpoints import RunCheckpoint, find_checkpoint, starting_model
 from injection.training.checkpoints import CHECKPOINTS, read_checkpoint
 from injection.training.engine import OptimizerState
+from probes.log.notices import Notice
+
+# The matrices with a row for each token, as an adapter stores them when it holds them whole.
+_TOKEN_MATRIX = re.compile(
+    r"\.(embed_tokens|embed_in|embed_out|wte|word_embeddings|shared|lm_head)(\.base_layer)?\.weight$"
+)
 
 
 class ModelSource:
@@ -60,11 +69,15 @@ class ModelSource:
             raise InputError(
                 f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would be random"
             )
-        return model
+        return keep_soft_cap(model)
 
     def pretraining_state(self) -> tuple[OptimizerState | None, set[str] | None]:
         """Return Adam's state and the parameters without weight decay, where the checkpoint has them."""
         return None, None
+
+    def pretraining_notices(self, run: RunConfig) -> list[Notice]:
+        """Say where `run` departs from the pretraining that the checkpoint describes, if it describes one."""
+        return []
 
     def _stored_config(self) -> Any:
         with hub_loading("model", self.config.name, self.config.revision) as options:
@@ -86,6 +99,9 @@ class _OlmoSource(ModelSource):
 
     def pretraining_state(self) -> tuple[OptimizerState | None, set[str] | None]:
         return olmo.load_optimizer(Path(self.config.name))
+
+    def pretraining_notices(self, run: RunConfig) -> list[Notice]:
+        return olmo.pretraining_notices(run) if self.config.is_olmo_checkpoint else []
 
 
 class _AdapterSource(ModelSource):
@@ -116,11 +132,24 @@ class _AdapterSource(ModelSource):
         return super().tokenizer() if has_tokenizer(self._folder) else self._base.tokenizer()
 
     def architecture(self) -> Any:
-        return self._base.architecture()
+        architecture = self._base.architecture()
+        if self._vocabulary_size:
+            architecture.vocab_size = self._vocabulary_size
+        return architecture
+
+    @cached_property
+    def _vocabulary_size(self) -> int | None:
+        """peft stores the embeddings of a model that was resized, as after adding a pad token."""
+        peft = import_extra("peft", "lora")
+        with hub_loading("adapter", self.config.name, None):
+            weights = peft.load_peft_weights(self.config.name, device="cpu")
+        return next((len(weight) for name, weight in weights.items() if _TOKEN_MATRIX.search(name)), None)
 
     def load(self, encoder_decoder: bool = False) -> Any:
         peft = import_extra("peft", "lora")
         base, ids = self._base.load(encoder_decoder), torch.arange(8)[None]
+        if self._vocabulary_size:
+            _resize_vocabulary(base, self._vocabulary_size)
         inputs = {"decoder_input_ids": ids} if base.config.is_encoder_decoder else {}
         with hub_loading("adapter", self.config.name, None), warnings.catch_warnings(), torch.no_grad():
             warnings.filterwarnings("error", ".*missing adapter keys")
@@ -129,12 +158,25 @@ class _AdapterSource(ModelSource):
                 raise ValueError("its kind of adapter cannot be merged into a model's weights")
             expected = adapted(input_ids=ids, **inputs).logits
             model = adapted.merge_and_unload()
+            if expected.isnan().any() or model.get_input_embeddings().weight.isnan().any():
+                raise ValueError(
+                    "it adds tokens, but lacks their input or output embeddings, which would be random. "
+                    "Save it with save_embedding_layers=True."
+                )
             if (model(ids, **inputs).logits - expected).norm() > 1e-2 * expected.norm():
                 raise ValueError(
                     "merging it changes what it computes, as happens where it adapts a tied matrix"
                 )
         vars(model).pop("peft_config", None)
         return model.requires_grad_()
+
+
+def _resize_vocabulary(model: Any, size: int) -> None:
+    """New rows are NaN, so that any which the adapter does not fill are noticed."""
+    before = len(model.get_input_embeddings().weight)
+    model.resize_token_embeddings(size, mean_resizing=False)
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        layer.weight.detach()[before:] = math.nan
 
 
 def _tokenizer_settings(config: ModelConfig) -> dict[str, Any]:
@@ -161,14 +203,10 @@ class _RunSource(ModelSource):
         return self._base().architecture()
 
     def load(self, encoder_decoder: bool = False) -> Any:
-        model, state = self._base().load(), read_checkpoint(self.run.folder / CHECKPOINTS, self.run.step)
+        model = self._base().load()
+        state = read_checkpoint(self.run.folder / CHECKPOINTS, self.run.step, model)
         for name, parameter in model.named_parameters():
-            weight = state.read(name)["weight"]
-            if weight.shape != parameter.shape:
-                raise InputError(
-                    f"{self._start.name} is no longer the model that {self.run.folder} trained: {name} differs"
-                )
-            parameter.detach().copy_(weight)
+            parameter.detach().copy_(state.read(name)["weight"])
         return model
 
     def _base(self) -> ModelSource:

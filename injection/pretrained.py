@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -51,11 +52,29 @@ def _cause(error: Exception, what: str, folder: Path) -> str:
         )
     if what == "tokenizer" and folder.is_dir() and not has_tokenizer(folder):
         return "the folder holds no tokenizer. Name one with `model.tokenizer`."
+    if what == "tokenizer" and _lacks_sentencepiece(said, folder):
+        return "it is a SentencePiece model, which needs two more packages. Run: pip install sentencepiece protobuf"
     if what == "model" and read_json_object(folder / "config.json").get("quantization_config"):
         return "its weights are quantized, and cannot be trained. Use the model that it was made from."
     if "model_type" in said and not folder.exists():
         return "it has no transformers config. If it is a peft adapter, download it and give the folder."
     return said
+
+
+def _lacks_sentencepiece(said: str, folder: Path) -> bool:
+    """Without those packages, transformers tries the file as tiktoken's, and blames that."""
+    if find_spec("sentencepiece") and transformers.utils.is_protobuf_available():
+        return False
+    if folder.is_dir():
+        return any(folder.glob("*.model")) and not (folder / "tokenizer.json").exists()
+    return any(word in said.lower() for word in ("sentencepiece", "tiktoken", "protobuf"))
+
+
+def keep_soft_cap(model: Any) -> Any:
+    """Gemma 2 caps its attention logits. SDPA, which transformers up to 5.16 picks for it, ignores the cap."""
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")
+    return model
 
 
 def has_tokenizer(folder: Path) -> bool:

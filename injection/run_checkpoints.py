@@ -7,8 +7,7 @@ from pathlib import Path
 from factcurve_core.errors import InputError
 from factcurve_core.settings import read_settings, validate
 from injection.config import ModelConfig
-from injection.folder import CONFIG
-from injection.training.checkpoints import CHECKPOINTS, checkpoint_steps
+from injection.folder import CHECKPOINTS, CONFIG, checkpoint_steps
 
 
 @dataclass(frozen=True)

@@ -5,26 +5,26 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import yaml
 
 from factcurve_core import collectives
-from factcurve_core.errors import InputError
 from factcurve_core.files import write_text
-from injection import branching
+from injection import branching, resuming
 from injection.assembly import Assembly, assemble
 from injection.config import RunConfig
+from injection.doctor.scratch import remove_abandoned
 from injection.evaluation import eval_measurement
-from injection.folder import CONFIG, LOG, REPORT, stored_meta
-from injection.logger import ProbeLogger, check_arm_names, check_identity, log_identity
+from injection.folder import CHECKPOINTS, CONFIG, LOG, protected_steps
+from injection.logger import ProbeLogger
 from injection.models import resolve_model
 from injection.plan import Plan, make_plan
 from injection.pretrained import weights_hash
 from injection.schedule import format_numbers
 from injection.trackers import Trackers
-from injection.training.checkpoints import CHECKPOINTS, checkpoint_steps, latest_step, read_checkpoint
+from injection.training.checkpoints import read_checkpoint
 from injection.training.hooks import Checkpointing, Logging
 from injection.training.launch import check_engine, joined_job
 from injection.training.loop import Update, train
@@ -35,22 +35,6 @@ from probes.log.writer import LogWriter
 from probes.measurement import Measurement, check_measurements
 
 logger = logging.getLogger("factcurve")
-# These change how a run is computed or for how long, but not what it computes.
-_FREE_TO_CHANGE = {
-    "steps",
-    "micro_batch_size",
-    "device",
-    "activation_checkpointing",
-    "tf32",
-    "checkpoint_every",
-    "keep_checkpoints",
-}
-
-
-class _Position(NamedTuple):
-    start: int  # the step to go on from
-    owner: Path  # the run whose checkpoint that is
-    finished: bool = False
 
 
 def run(
@@ -74,12 +58,13 @@ def run(
             if not writers:
                 writers.append(stack.enter_context(LogWriter(path)))
 
-        first(partial(_check_folder, config.out))
+        first(partial(resuming.check_folder, config.out))
+        first(partial(remove_abandoned, config.out))
         if path.exists():  # a second process is refused at once; a mistaken config leaves no folder behind
             first(lock)
         plan = make_plan(config)
-        config, identity = plan.config, _identity(plan)
-        first(partial(_check_earlier_log, plan, identity))
+        config, identity = plan.config, resuming.run_identity(plan)
+        first(partial(resuming.check_may_go_on, plan, identity))
         first(lock)
         for warning in plan.warnings:
             logger.warning(warning)
@@ -89,17 +74,20 @@ def run(
             )
         if on_plan:
             on_plan(plan)
-        position = first(partial(_find_position, config))
+        position = first(partial(resuming.find_position, config))
         model = resolve_model(config.model).load()
         weights = weights_hash(model)
-        first(partial(_check_earlier_log, plan, {"model": weights}))
+        first(partial(resuming.check_may_go_on, plan, {"model": weights}))
         if position.finished:
             first(partial(_say_finished, config, measurements))
             return path
         parts = assemble(plan, device, model, weights)
         identity |= {"model" if name == "weights" else name: value for name, value in parts.hashes.items()}
-        first(partial(_check_earlier_log, plan, identity))
-        meta = _describe(parts, identity)
+        first(partial(resuming.check_may_go_on, plan, identity))
+        protected = first(partial(protected_steps, config.out))
+        if protected:
+            logger.info(f"The checkpoints that the run ended with stay: steps {format_numbers(protected)}.")
+        meta = _describe(parts, identity) | {"protected_checkpoints": protected}
         first(lambda: _open_log(writers[0], plan, meta, position))
         if parts.held_out is not None:
             measurements = [*measurements, eval_measurement(config, parts.held_out)]
@@ -107,9 +95,9 @@ def run(
         stack.callback(probe_logger.close)
         if position.start:
             logger.info(f"Going on from the checkpoint of {position.owner} at step {position.start}.")
-        parts.prepare_optimizer(
-            read_checkpoint(position.owner / CHECKPOINTS, position.start) if position.start else None
-        )
+            parts.prepare_optimizer(read_checkpoint(position.owner / CHECKPOINTS, position.start, model))
+        else:
+            parts.prepare_optimizer()
         probe_logger.start(position.start)
         first(
             lambda: write_text(
@@ -118,7 +106,7 @@ def run(
         )
         hooks = [
             Logging(probe_logger, partial(_log_update, probe_logger)),
-            Checkpointing(parts.engine, config.out / CHECKPOINTS, keep_last=True),
+            Checkpointing(parts.engine, config.out / CHECKPOINTS, keep_last=True, protected=protected),
         ]
         train(parts.engine, parts.batch, hooks, seed=config.seed, start=position.start, title="Training")
     return path
@@ -127,53 +115,6 @@ def run(
 def _log_update(probe_logger: ProbeLogger, update: Update) -> str:
     probe_logger.log(update.done, last=update.last, **update.columns)
     return "gain: " + ", ".join(f"{arm} {gain:+.2f}" for arm, gain in probe_logger.gains.items())
-
-
-def _check_folder(out: Path) -> None:
-    if out.exists() and not out.is_dir():
-        raise InputError(f"out: {out} is a file, not a folder")
-    taken = [name for name in (CHECKPOINTS, REPORT, CONFIG) if (out / name).exists()]
-    if not stored_meta(out) and taken:
-        raise InputError(
-            f"out: {out} holds '{taken[0]}' but no {LOG}. Choose another folder, or move that away."
-        )
-
-
-def _check_earlier_log(plan: Plan, identity: dict[str, Any]) -> None:
-    """Refuse to go on with this folder's log, or with that of a branch's parent, if `identity` does not fit it."""
-    config = plan.config
-    if (config.out / LOG).exists():
-        with StoredLog(config.out / LOG) as log:
-            check_identity(log, identity)
-            check_arm_names(log, plan.splicer.arms)
-    elif config.branch:
-        branching.check_like_parent(config, identity)
-
-
-def _find_position(config: RunConfig) -> _Position:
-    origin = _Position(config.branch.step, config.branch.run) if config.branch else _Position(0, config.out)
-    if not (config.out / LOG).exists():
-        return origin
-    with StoredLog(config.out / LOG) as log:
-        logged, finished = log.updates, log.status == "finished"
-        log.verify()
-        sound = 0 if finished and logged >= config.train.steps else latest_step(config.out / CHECKPOINTS)
-        log.check_journal(sound)
-    if logged > config.train.steps:
-        raise InputError(
-            f"{config.out} has reached step {logged}, so train.steps cannot be {config.train.steps}"
-        )
-    if finished and logged == config.train.steps:
-        return _Position(logged, config.out, finished=True)
-    step = sound if sound <= logged else latest_step(config.out / CHECKPOINTS, logged)
-    position = _Position(step, config.out) if step else origin
-    if finished and logged not in checkpoint_steps(config.out / CHECKPOINTS):
-        raise InputError(f"{config.out} cannot be extended: its last checkpoint, step-{logged}, is gone")
-    if position.start < logged:
-        logger.info(
-            f"Steps {position.start + 1} to {logged} came after the last checkpoint, and are made again."
-        )
-    return position
 
 
 def _say_finished(config: RunConfig, measurements: Sequence[Measurement]) -> None:
@@ -186,36 +127,15 @@ def _say_finished(config: RunConfig, measurements: Sequence[Measurement]) -> Non
             )
 
 
-def _open_log(writer: LogWriter, plan: Plan, meta: dict[str, Any], position: _Position) -> None:
+def _open_log(writer: LogWriter, plan: Plan, meta: dict[str, Any], position: resuming.Position) -> None:
     """Begin a branch's log with its parent's rows, or cut a stored log back to the checkpoint."""
+    branch = plan.config.branch
     if writer.path.exists():
-        writer.resume(position.start)
-    elif branch := plan.config.branch:
-        writer.fork(
-            branch.run / LOG, branch.step, meta | branching.branch_meta(plan.config), plan.splicer.arms
-        )
-
-
-def _identity(plan: Plan) -> dict[str, Any]:
-    """What must stay the same when a run resumes, as far as it is known without the weights."""
-    config = plan.config
-    train = {
-        f"train.{k}": v for k, v in config.train.model_dump(mode="json").items() if k not in _FREE_TO_CHANGE
-    }
-    own = {
-        "seed": config.seed,
-        "corpus.source": config.corpus.source,
-        "branch.step": config.branch and config.branch.step,
-    }
-    corpus = {"corpus": plan.corpus.fingerprint} if plan.corpus else {}
-    return log_identity(plan.splicer, **_scoring(plan)) | train | own | corpus
-
-
-def _scoring(plan: Plan) -> dict[str, Any]:
-    options = plan.config.probe.model_dump(
-        include={"start_token", "sentences", "passages", "top_k", "foils", "joint"}
-    )
-    return options | {"only": plan.scored_facts}
+        # Stored in the same write that ends the status "finished", so that no kill comes between the two.
+        writer.resume(position.start, {"protected_checkpoints": meta["protected_checkpoints"]})
+    elif branch:
+        branched = meta | branching.branch_meta(plan.config)
+        writer.fork(branch.run / LOG, branch.step, branched, plan.splicer.arms)
 
 
 def _describe(parts: Assembly, identity: dict[str, Any]) -> dict[str, Any]:
@@ -255,5 +175,5 @@ def make_logger(
         around_injections=config.probe.around_injections,
         seed=config.seed,
         scoring_context=partial(parts.engine.scoring, config.probe.precision),
-        **_scoring(plan),
+        **resuming.scoring_options(plan),
     )

@@ -61,8 +61,8 @@ def plan(
     from factcurve import planning
     from injection.plan import make_plan
 
-    pilot = planning.read_pilot(like, measure.value) if like else None
     made = make_plan(settings, ranks)
+    pilot = planning.read_pilot(like, measure.value, made) if like else None
     widths, doubts = planning.planned_widths(made, pilot) if pilot else ([], [])
     warnings = [*made.warnings, *planning.analysis_warnings(made), *doubts]
     if show_step is not None:

@@ -2,10 +2,7 @@
 
 import dataclasses
 import logging
-import os
-import shutil
 import sys
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -23,6 +20,7 @@ from injection.assembly import Assembly, assemble
 from injection.config import RunConfig
 from injection.doctor import checks
 from injection.doctor.checks import Check
+from injection.doctor.scratch import scratch_beside
 from injection.evaluation import eval_measurement
 from injection.folder import LOG
 from injection.logger import ProbeLogger
@@ -78,7 +76,7 @@ def diagnose(config: RunConfig, steps: int = 3) -> Diagnosis:
         changes = {"train": short, "corpus": corpus, "track": []}
         brief = dataclasses.replace(plan, config=plan.config.model_copy(update=changes))
         found: list[Check] = []
-        with _scratch_beside(config.out) as scratch:
+        with scratch_beside(config.out) as scratch:
             try:
                 parts = assemble(brief, device)
                 seconds = _Trial(parts, plan, scratch, found).run()
@@ -97,23 +95,6 @@ def _explain(error: Exception) -> str:
         )
     said = str(error).partition(" The log is intact")[0]
     return said if isinstance(error, RunStopped) else f"{type(error).__name__}: {said:.600}"
-
-
-@contextmanager
-def _scratch_beside(out: Path) -> Iterator[Path]:
-    """It is on the run's file system, whose speed, locks and sharing are part of the trial."""
-    parent = next(folder for folder in out.parents if folder.exists())
-    scratch = Path(collectives.on_first_rank(partial(tempfile.mkdtemp, prefix=".doctor-", dir=parent)))
-    try:
-        # Listing the parent makes NFS forget that it has not seen the new folder.
-        if not all(collectives.gathered(scratch.name in os.listdir(parent) if parent.exists() else False)):
-            raise InputError(
-                f"not every rank sees {parent}. Put `out` on a file system that all nodes share."
-            )
-        yield scratch
-    finally:
-        if collectives.rank() == 0:
-            shutil.rmtree(scratch, ignore_errors=True)
 
 
 class _Trial(Hook):

@@ -1,6 +1,5 @@
 """Filling in what a run's config leaves out, so that it goes on as the checkpoint's pretraining would have."""
 
-import logging
 import math
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import tokenizers
 from factcurve_core.errors import InputError
 from factcurve_core.hub import is_hub_id
 from factcurve_core.settings import validate
-from injection.config import CorpusConfig, LrSchedule, ModelConfig
+from injection.config import CorpusConfig, LrSchedule, ModelConfig, RunConfig
 from injection.corpus.layouts import expand_paths
 from injection.olmo.data_files import in_listed_order, listed_files
 from injection.olmo.position import Position, lr_schedule, read_position
@@ -18,8 +17,8 @@ from injection.olmo.saved_config import SavedConfig, read_saved_config
 from injection.olmo.state_files import find_state
 from injection.olmo.weights import load_architecture, read_optimizer, weight_files
 from injection.pretrained import read_tokenizer
+from probes.log.notices import Notice
 
-logger = logging.getLogger("factcurve")
 Section = dict[str, Any]
 # The tokenizer files that ship inside ai2-olmo, and the same tokenizers on the hub.
 _PACKAGED_TOKENIZERS = {
@@ -61,6 +60,47 @@ def inherit_tokenizer(config: ModelConfig) -> ModelConfig:
     folder = Path(config.name)
     filled = _model(folder, read_saved_config(folder), config.model_dump(exclude_none=True), Path.cwd())
     return validate(ModelConfig, filled, "model", Path.cwd())
+
+
+def pretraining_notices(config: RunConfig) -> list[Notice]:
+    """Say where a run that seems to go on with the checkpoint's pretraining does something else."""
+    folder = Path(config.model.name)
+    saved, train = read_saved_config(folder), config.train
+    where, texts = folder / "config.yaml", []
+    if saved.softmax_auxiliary_loss and train.z_loss == _Z_LOSS != saved.auxiliary_loss_multiplier:
+        texts.append(
+            f"{where} has auxiliary_loss_multiplier: {saved.auxiliary_loss_multiplier}, which ai2-olmo ignores. "
+            f"This run uses {_Z_LOSS}, as that trainer does. Set train.z_loss to choose."
+        )
+    share = train.lr_schedule.factor(train.start_step + 1)
+    if train.lr != saved.optimizer.learning_rate and train.start_step and share != 1:
+        texts.append(
+            f"train.lr is the peak of the schedule, and the run starts at {share:.1%} of it. "
+            "For a fixed rate, set train.lr_schedule.name=constant."
+        )
+    files, listed = _npy_files(config.corpus.path), saved.data.files
+    if files and _unmatched_options(saved):
+        texts.append(f"In pretraining, {_unmatched_options(saved)}. This run does not.")
+    if files and in_listed_order(files, listed) != files:
+        texts.append(
+            f"corpus.path is not the list of {len(listed):,} files in {where}, so the batches are not those of "
+            "pretraining. corpus.start_row sets where they start."
+        )
+    return [Notice("unlike-pretraining", text) for text in texts]
+
+
+def _npy_files(names: list[str]) -> list[Path]:
+    """Return the corpus's files if all are token files of OLMo's kind, and otherwise none."""
+    if not names or any(map(is_hub_id, names)):
+        return []
+    files = expand_paths(names)
+    return files if all(file.suffix.lower() == ".npy" for file in files) else []
+
+
+def _unmatched_options(saved: SavedConfig) -> str:
+    return "; ".join(
+        f"data.{key} {effect}" for key, effect in _DATA_OPTIONS.items() if getattr(saved.data, key)
+    )
 
 
 def _section(values: Any) -> Section | None:
@@ -138,11 +178,6 @@ def _train(folder: Path, saved: SavedConfig, position: Position, given: Section)
                 "is adaptive (max_grad_norm_ratio)" if saved.max_grad_norm_ratio else "is still warming up"
             )
             raise InputError(f"{where}: its gradient clipping {cause}. Set train.clip to a fixed norm.")
-    if saved.softmax_auxiliary_loss and saved.auxiliary_loss_multiplier != _Z_LOSS and "z_loss" not in given:
-        logger.warning(
-            f"{where} has auxiliary_loss_multiplier: {saved.auxiliary_loss_multiplier}, which ai2-olmo ignores. "
-            f"This run uses {_Z_LOSS}, as that trainer does. Set train.z_loss to choose."
-        )
     inherited = {
         "lr": optimizer.learning_rate,
         "betas": group.get("betas", optimizer.betas),
@@ -167,11 +202,6 @@ def _train(folder: Path, saved: SavedConfig, position: Position, given: Section)
                 f"{path} was saved at a learning rate of {group['lr']:.4g}, but the schedule in config.yaml "
                 f"gives {expected:.4g} at step {position.step:,}. Set train.lr and train.lr_schedule."
             )
-        if "lr" in given and factor(position.step + 1) != 1:
-            logger.warning(
-                f"train.lr is the peak of the checkpoint's schedule, and the run starts at "
-                f"{factor(position.step + 1):.1%} of it. For a fixed rate, set train.lr_schedule.name=constant."
-            )
     return inherited | given | {"lr_schedule": schedule | own}
 
 
@@ -179,7 +209,7 @@ def _corpus(folder: Path, saved: SavedConfig, position: Position, given: Section
     if str(given.get("source", "files")).strip().lower() != "files":
         return given
     listed, where = saved.data.files, folder / "config.yaml"
-    unmatched = [f"data.{key} {effect}" for key, effect in _DATA_OPTIONS.items() if getattr(saved.data, key)]
+    unmatched = _unmatched_options(saved)
     inherited: Section = {
         "dtype": saved.data.memmap_dtype,
         "seed": saved.seed if saved.data.seed is None else saved.data.seed,
@@ -190,28 +220,19 @@ def _corpus(folder: Path, saved: SavedConfig, position: Position, given: Section
     if not given.get("path"):
         if unmatched:
             raise InputError(
-                f"{where}: {'; '.join(unmatched)}, which factcurve does not do. "
+                f"{where}: {unmatched}, which factcurve does not do. "
                 "To train on every token with full attention instead, name the files in corpus.path."
             )
         return inherited | given | {"path": listed_files(listed, folder)}
 
     names = validate(CorpusConfig, {"path": given["path"]}, "corpus", base).path
-    if any(map(is_hub_id, names)):
+    files = _npy_files(names)
+    if not files:
         return given
-    files = expand_paths(names)
-    if any(file.suffix.lower() != ".npy" for file in files):
-        return given
-    if unmatched:
-        logger.warning(f"In pretraining, {'; '.join(unmatched)}. This run does not.")
     with open(files[0], "rb") as first:
         if first.read(6) == b"\x93NUMPY":  # its header says
             del inherited["dtype"]
     ordered = in_listed_order(files, listed)
     if ordered and len(names) == 1:  # a folder or a glob has no order of its own
         return inherited | given | {"path": [str(file) for file in ordered]}
-    if ordered != files and "start_row" in inherited and "start_row" not in given:
-        logger.warning(
-            f"corpus.path is not the list of {len(listed):,} files in {where}, so the batches are not those of "
-            f"pretraining. They start at row {position.rows:,}; set corpus.start_row to choose another."
-        )
     return inherited | given

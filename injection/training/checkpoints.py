@@ -7,7 +7,6 @@ checkpoint is written under another name and renamed when it is complete. Older 
 import functools
 import logging
 import os
-import re
 import shutil
 import uuid
 from collections.abc import Collection
@@ -33,18 +32,14 @@ from factcurve_core.checksums import (
 from factcurve_core.errors import InputError
 from factcurve_core.files import flush_to_disk
 from factcurve_core.hashes import json_hash
+from injection.folder import CHECKPOINTS as CHECKPOINTS
+from injection.folder import checkpoint_steps as checkpoint_steps
 from injection.training.engine import OptimizerState, ParameterState, TorchEngine
 
 logger = logging.getLogger("factcurve")
 FORMAT_VERSION = 2
 INDEX = "checkpoint.json"
 _REMEDY = "Copy the checkpoint again, or use another step's."
-CHECKPOINTS = "checkpoints"  # their folder, in that of a run or of a study's unit
-
-
-def checkpoint_steps(folder: Path) -> list[int]:
-    names = (re.fullmatch(r"step-(\d+)", path.name) for path in folder.glob("step-*"))
-    return sorted(int(match[1]) for match in names if match)
 
 
 def latest_step(folder: Path, up_to: int | None = None) -> int:

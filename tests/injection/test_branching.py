@@ -136,3 +136,17 @@ def test_a_branch_that_cannot_continue_the_log_is_refused(parent, tmp_path, over
 def test_a_branch_is_not_put_inside_its_parent(parent):
     with pytest.raises(InputError, match="never writes to its parent"):
         branch(parent, parent.parent / "out/b")
+
+
+def test_a_branch_knows_its_parent_by_what_it_trained(parent, tmp_path):
+    copy = shutil.copytree(parent.parent / "out", tmp_path / "copy")
+    run(branch(parent, tmp_path / "b", "train.steps=4", of=copy))
+    make_plan(branch(parent, tmp_path / "b"))  # the same parent under another path
+    shutil.rmtree(copy)
+    run(load_config(parent, ["train.steps=3", "train.weight_decay=0.2"], out=copy))
+    shutil.copytree(parent.parent / "out", tmp_path / "mixed")
+    shutil.copytree(copy / "checkpoints", tmp_path / "mixed/checkpoints", dirs_exist_ok=True)
+    shutil.rmtree(copy / "checkpoints")
+    for other in (copy, tmp_path / "mixed"):  # one shows it by its log alone, and one by its checkpoint alone
+        with pytest.raises(InputError, match="branched off another run"):
+            run(branch(parent, tmp_path / "b", of=other))

@@ -1,10 +1,13 @@
 import dataclasses
+import signal
 
 import pytest
 import torch
 
+from factcurve_core.errors import RunStopped
 from injection import load_config, run
 from injection.doctor import trial
+from injection.doctor.scratch import remove_abandoned, scratch_beside
 from injection.models import ModelSource
 from injection.training.engine import OptimizerState, TorchEngine
 from probes import read_log
@@ -114,3 +117,13 @@ def test_a_planted_fault_is_caught(cli, config, monkeypatch, name):
     assert found.code == 1 and words in failed[name.partition(",")[0]]
     assert len(failed) == 1 or name == "noise"
     assert not list(config.parent.glob(".doctor*"))
+
+
+def test_the_scratch_folder_goes_on_sigterm_and_that_of_a_killed_trial_next_time(tmp_path):
+    (tmp_path / ".doctor-killed/step-2").mkdir(parents=True)
+    (tmp_path / ".doctor-killed/.trial.lock").touch()
+    with pytest.raises(RunStopped), scratch_beside(tmp_path / "out") as scratch:
+        remove_abandoned(tmp_path / "other")
+        assert list(tmp_path.iterdir()) == [scratch]
+        signal.raise_signal(signal.SIGTERM)
+    assert not list(tmp_path.iterdir())

@@ -4,6 +4,7 @@ import shutil
 import pytest
 import safetensors.torch
 import torch
+import transformers
 import yaml
 
 from factcurve.studies import load_study, memorize
@@ -12,6 +13,7 @@ from injection import load_config, run
 from injection.config import ModelConfig
 from injection.model_folders import is_olmo_checkpoint
 from injection.models import resolve_model
+from injection.plan import make_plan
 from tests.injection.olmo_cases import FIXTURE
 from tests.tiny import tiny_facts, tiny_model, tiny_tokenizer, write_run
 
@@ -163,3 +165,49 @@ def test_a_missing_tokenizer_is_not_blamed_on_a_missing_package(tmp_path):
     tiny_model("llama").save_pretrained(tmp_path)
     with pytest.raises(InputError, match="holds no tokenizer"):
         source(tmp_path).tokenizer()
+
+
+def test_a_sentencepiece_tokenizer_names_its_package(tmp_path, monkeypatch):
+    monkeypatch.setattr("injection.pretrained.find_spec", lambda _: None)
+    tiny_model("llama").save_pretrained(tmp_path)
+    (tmp_path / "tokenizer.model").write_bytes(b"\n\x0e\n\x05<unk>")
+    with pytest.raises(InputError, match="pip install sentencepiece"):
+        source(tmp_path).tokenizer()
+
+
+@pytest.mark.parametrize(("size", "tied"), [(385, False), (448, True), (321, False)])
+def test_an_adapter_brings_its_resized_vocabulary(tmp_path, size, tied):
+    peft = pytest.importorskip("peft")
+    tiny_model("llama", tie_word_embeddings=tied).save_pretrained(tmp_path / "base")
+    base = source(tmp_path / "base").load()
+    base.resize_token_embeddings(size, mean_resizing=False)
+    settings = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+    adapted = peft.get_peft_model(base, settings)
+    adapted.save_pretrained(tmp_path / "tuned", save_embedding_layers=True)
+    assert source(tmp_path / "tuned").architecture().vocab_size == size
+    torch.testing.assert_close(logits(source(tmp_path / "tuned").load()), logits(adapted), atol=1e-4, rtol=0)
+    if size == 385:
+        file = tmp_path / "tuned/adapter_model.safetensors"
+        weights = safetensors.torch.load(file.read_bytes())
+        safetensors.torch.save_file({n: w for n, w in weights.items() if "lm_head" not in n}, file)
+        with pytest.raises(InputError, match="would be random"):
+            source(tmp_path / "tuned").load()
+
+
+def test_gemma_2_keeps_its_soft_cap_where_transformers_would_pick_sdpa(tmp_path, monkeypatch):
+    eager = tiny_model("gemma2", attn_logit_softcapping=1.0, query_pre_attn_scalar=8)
+    eager.set_attn_implementation("eager")
+    eager.save_pretrained(tmp_path)
+    monkeypatch.setattr(type(eager).__mro__[1], "_supports_sdpa", True)  # as up to 5.16
+    assert type(eager).from_pretrained(tmp_path).config._attn_implementation == "sdpa"
+    assert torch.equal(logits(source(tmp_path).load()), logits(eager))
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4"])
+def test_a_model_that_nests_its_text_model_is_planned(tmp_path, family):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip("needs a later transformers")
+    path = write_run(tmp_path, "llama")
+    transformers.AutoConfig.for_model(family).save_pretrained(tmp_path / "model")
+    costs = make_plan(load_config(path)).costs
+    assert costs.memory.weights == 4 * costs.parameters > 4 * 10**9 and costs.memory.activations > 0

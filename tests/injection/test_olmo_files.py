@@ -209,19 +209,22 @@ def test_without_optimizer_or_trainer_state(folder):
     assert configured(folder, train={"start_step": 3}).corpus.start_row == 12
 
 
-def test_only_what_is_left_out_is_filled_in(folder, caplog):
+def notices(config):
+    return " ".join(olmo.pretraining_notices(config))
+
+
+def test_only_what_is_left_out_is_filled_in(folder):
     train = {"LR": 0.5, "clip": None, "batch_size": 2, "lr_schedule": {"name": "constant"}}
     config = configured(folder, train=train, corpus={"start_step": 1, "seed": 0}, model={"eos_token": "a"})
     assert (config.train.lr_at(0), config.train.clip, config.train.batch_size) == (0.5, None, 2)
     assert (config.corpus.start_row, config.corpus.seed, config.corpus.dtype) == (None, 0, "uint32")
     assert (config.train.eps, config.train.z_loss, config.model.eos_token) == (1e-8, 1e-4, "a")
-    assert not caplog.text
+    assert not notices(config)
     longer = configured(folder, train={"lr_schedule": {"total_steps": 99}}).train.lr_schedule
     assert (longer.name, longer.total_steps, longer.warmup_steps) == ("cosine", 99, pytest.approx(1000 / 192))
-    configured(folder, train={"lr": 0.5})
-    assert "peak of the checkpoint's schedule" in caplog.text
+    assert "peak of the schedule" in notices(configured(folder, train={"lr": 0.5}))
     edit(folder, auxiliary_loss_multiplier=1e-5)
-    assert configured(folder).train.z_loss == 1e-4 and "which ai2-olmo ignores" in caplog.text
+    assert configured(folder).train.z_loss == 1e-4 and "which ai2-olmo ignores" in notices(configured(folder))
 
 
 def test_other_corpora_inherit_no_position(folder):
@@ -236,7 +239,7 @@ def test_relative_paths_start_at_the_config(folder):
     assert config.corpus.path == [str(folder.parent / "data" / shard) for shard in SHARDS]
 
 
-def test_the_checkpoints_own_files_and_tokenizer(folder, caplog):
+def test_the_checkpoints_own_files_and_tokenizer(folder):
     data = [str(folder.parent / "data" / shard) for shard in SHARDS]
     with pytest.raises(InputError, match=r"tokenizers/tiny\.json, which is not on this machine"):
         configured(folder, model={"tokenizer": None})
@@ -249,9 +252,9 @@ def test_the_checkpoints_own_files_and_tokenizer(folder, caplog):
     with pytest.raises(InputError, match=r"s3://bucket/v1/b/part-0\.npy is remote\. Download"):
         configured(folder, corpus=None)
     assert configured(folder).corpus.path == data
-    assert not caplog.text
+    assert not notices(configured(folder))
     assert configured(folder, corpus={"path": data[::-1]}).corpus.path == data[::-1]
-    assert "not those of pretraining" in caplog.text
+    assert "not those of pretraining" in notices(configured(folder, corpus={"path": data[::-1]}))
 
 
 def test_listed_files_are_matched_by_their_longest_end():
@@ -262,12 +265,12 @@ def test_listed_files_are_matched_by_their_longest_end():
     assert in_listed_order([a, b], ["r2://d/c/0.npy", "r2://d/a/0.npy"]) is None
 
 
-def test_masked_data_is_refused_until_the_user_names_the_corpus(folder, caplog):
+def test_masked_data_is_refused_until_the_user_names_the_corpus(folder):
     edit(folder, data={"instance_filter": {"repetition_max_count": 32}})
     with pytest.raises(InputError, match="instance_filter"):
         configured(folder, corpus=None)
-    configured(folder)
-    assert "instance_filter" in caplog.text
+    stored = make_plan(configured(folder)).notices
+    assert [notice.code for notice in stored if "instance_filter" in notice] == ["unlike-pretraining"]
 
 
 @pytest.mark.parametrize(

@@ -151,7 +151,7 @@ def test_a_finished_run_is_kept_and_can_be_extended(config, tmp_path):
         run_in(tmp_path / "out", config, "train.steps=3")
     run(load_config(tmp_path / "out/config.resolved.yaml", ["train.steps=8"]))
     assert_same_log(log, config.parent / "out/log.h5")
-    assert checkpoint_steps(tmp_path / "out/checkpoints") == [6, 8]
+    assert checkpoint_steps(tmp_path / "out/checkpoints") == [3, 4, 6, 8]
     shutil.rmtree(tmp_path / "out/checkpoints/step-8")
     with pytest.raises(InputError, match="cannot be extended"):
         run_in(tmp_path / "out", config, "train.steps=9")

@@ -7,11 +7,18 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+import torch
 from tokenizers import processors
 
+from factcurve.sweep import expand_grid
+from factcurve_core.checksums import read_checked_json, write_checked_json
 from fictional_knowledge import InputError
 from injection import Measurement, load_config, run
+from injection.config import named_model
+from injection.folder import checkpoint_steps
+from injection.models import resolve_model
 from injection.plan import make_plan
+from injection.training import checkpoints
 from probes import read_log
 from tests.logs import assert_same_log
 from tests.tiny import EOS, tiny_tokenizer, write_run
@@ -72,7 +79,11 @@ def test_a_run_begun_under_the_old_conventions_goes_on_under_them(tmp_path, cli,
     )
     tokenizer.save_pretrained(tmp_path / "model")
     assert make_plan(load_config(path)).batch(0)[0, 0] == 0
-    old = ["probe={foils: 0, precision: bf16}", "train.start_token=false", "train.auxiliary_loss=false"]
+    old = [
+        "probe={foils: 0, joint: space, precision: bf16}",
+        "train.start_token=false",
+        "train.auxiliary_loss=false",
+    ]
     whole = run(load_config(path, old, out=tmp_path / "whole"))
     with h5py.File(run(load_config(path, [*old, "train.steps=2"])), "r+") as file:  # as format 1 described it
         meta = json.loads(file.attrs["meta"])
@@ -84,11 +95,77 @@ def test_a_run_begun_under_the_old_conventions_goes_on_under_them(tmp_path, cli,
         load_config(path, ["probe.precision=float32"])
     for steps in (3, 5):
         said = cli("run", path, "--set", f"train.steps={steps}").err
-        assert all(
-            words in said
-            for words in ("no foils", "scores in bf16", "without the start token", "auxiliary loss")
-        )
+        assert all(f"{section}.{key}" in said for section, keys in OLD_KEYS.items() for key in keys)
     assert_same_log(tmp_path / "out/log.h5", whole)
     assert not np.array_equal(
         read_log(run(load_config(path, out=tmp_path / "new"))).train["loss"], read_log(whole).train["loss"]
     )
+
+
+def test_the_stored_run_its_branches_and_its_sweep_go_on_with_a_space(tmp_path):
+    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
+    path = tmp_path / "run.yaml"
+    shutil.copytree(tmp_path / "out", tmp_path / "sweep/train.lr=0.003/seed-0")
+    _, cells = expand_grid(path, ["train.lr=0.003,0.001"], [0, 1], [], tmp_path / "sweep")
+    assert [(cell.config.probe.joint, cell.config.probe.foils) for cell in cells] == [("space", 0)] * 4
+    assert load_config(path, out=tmp_path / "new").probe.joint == "auto"
+    for override, key in [
+        ("probe.joint=auto", "probe.joint"),
+        ("probe.replies.every=2", "probe.replies"),
+        ("facts.watch=facts.json", "facts.watch"),
+    ]:
+        with pytest.raises(InputError, match=rf"{key} \(was"):
+            run(load_config(path, [override, "train.steps=3"]))
+    branch = load_config(path, ["branch={run: out, step: 2}", "train.steps=3"], out=tmp_path / "branch")
+    for config in (branch, load_config(path, ["train.steps=3"])):
+        assert read_log(run(config)).meta["identity"]["probe.joint"] == "space"
+    assert_same_log(tmp_path / "branch/log.h5", tmp_path / "out/log.h5")
+
+
+def test_a_checkpoint_opens_after_transformers_has_renamed_its_parameters(tmp_path):
+    for name in ("same", "renamed"):
+        shutil.copytree(FIXTURE, tmp_path / name)
+    file = tmp_path / "renamed/out/checkpoints/step-2/checkpoint.json"
+    file.write_text(file.read_text().replace("embed_tokens", "embed_in").replace("self_attn", "attention"))
+    models = [resolve_model(named_model(str(tmp_path / name / "out"))).load() for name in ("same", "renamed")]
+    torch.testing.assert_close(models[0].state_dict(), models[1].state_dict(), rtol=0, atol=0)
+    # The second update shows Adam's moments too.
+    logs = [run(load_config(tmp_path / name / "run.yaml", ["train.steps=4"])) for name in ("same", "renamed")]
+    assert_same_log(*logs)
+
+    file = tmp_path / "renamed/out/checkpoints/step-4/checkpoint.json"
+    index = read_checked_json(file, 2, ())
+    names = index["parameters"]
+    write_checked_json(file, 2, index | {"parameters": [names[1], "unknown", *names[2:]]})
+    with pytest.raises(InputError, match="another model"):
+        resolve_model(named_model(str(tmp_path / "renamed/out"))).load()
+
+
+def test_extending_keeps_the_checkpoints_that_a_run_ended_with(tmp_path):
+    path = write_run(tmp_path, train={"checkpoint_every": 1})
+    run(load_config(path, ["train.steps=3"]))
+    longer, calls = load_config(path), iter(range(99))
+    assert make_plan(longer).costs.checkpoints_kept == [2, 3, 7, 8]
+    with pytest.raises(ZeroDivisionError):
+        run(longer, measurements=[Measurement("dies", lambda _: 1 / (next(calls) - 2))])
+    run(longer)
+    assert checkpoint_steps(tmp_path / "out/checkpoints") == [2, 3, 7, 8]
+
+
+def test_a_checkpoint_that_does_not_read_back_costs_no_older_one(tmp_path, monkeypatch):
+    path, write, folders = write_run(tmp_path), checkpoints._write_tensors, []
+
+    def lose_the_third(file, tensors):
+        if file.parent not in folders:
+            folders.append(file.parent)
+        checksum = write(file, tensors)
+        if len(folders) == 3:  # which also shows that no scratch folder's name is used twice
+            file.write_bytes(bytes(file.stat().st_size))
+        return checksum
+
+    monkeypatch.setattr(checkpoints, "_write_tensors", lose_the_third)
+    with pytest.raises(InputError, match="step 8 did not read back"):
+        run(load_config(path, ["train.keep_checkpoints=1"]))
+    assert checkpoint_steps(tmp_path / "out/checkpoints") == [6]
+    assert read_log(run(load_config(path))).steps[-1] == 8
+    assert checkpoint_steps(tmp_path / "out/checkpoints") == [8]  # the stored keep_checkpoints holds

@@ -241,6 +241,6 @@ def test_the_models_conventions_are_followed_unless_the_study_began_without_them
     shutil.rmtree(next(path.parent.glob("units/*tokens=*")))
     with pytest.raises(InputError, match=r"train\.auxiliary_loss \(was false, now true\)"):
         losses("old", "train.auxiliary_loss=true")
-    with mock.patch("factcurve.studies.conventions.logger") as logger:
+    with mock.patch("factcurve_core.resuming.logger") as logger:
         assert losses("old")[0] == old
-    assert logger.warning.call_count == 2
+    assert logger.warning.call_count == 1
