@@ -127,11 +127,14 @@ def test_a_checkpoint_opens_after_transformers_has_renamed_its_parameters(tmp_pa
         shutil.copytree(FIXTURE, tmp_path / name)
     file = tmp_path / "renamed/out/checkpoints/step-2/checkpoint.json"
     file.write_text(file.read_text().replace("embed_tokens", "embed_in").replace("self_attn", "attention"))
-    models = [resolve_model(named_model(str(tmp_path / name / "out"))).load() for name in ("same", "renamed")]
-    torch.testing.assert_close(models[0].state_dict(), models[1].state_dict(), rtol=0, atol=0)
     # The second update shows Adam's moments too.
     logs = [run(load_config(tmp_path / name / "run.yaml", ["train.steps=4"])) for name in ("same", "renamed")]
     assert_same_log(*logs)
+    models = [
+        resolve_model(named_model(str(tmp_path / name / "out/checkpoints/step-2"))).load()
+        for name in ("same", "renamed")
+    ]
+    torch.testing.assert_close(models[0].state_dict(), models[1].state_dict(), rtol=0, atol=0)
 
     file = tmp_path / "renamed/out/checkpoints/step-4/checkpoint.json"
     index = read_checked_json(file, 2, ())
