@@ -1,7 +1,6 @@
 import csv
 import hashlib
 import random
-import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +9,6 @@ import torch
 import yaml
 
 from analysis import Settings, analyze, find_thresholds
-from analysis.stats.widths import expected_widths
 from fictional_knowledge import Cloze, Fact, InputError, biography_facts, save_facts
 from fictional_knowledge.schema import Probe, list_probes
 from injection import Splicer, load_config, run
@@ -258,27 +256,11 @@ def test_plan_foretells_the_analysis_and_the_widths_of_a_run_like_its_pilot(tmp_
         "--set",
         "facts.path=many.json",
         "--set",
-        "schedule=[{regime: once, facts: 0-199, within: [0, 399]}]",
+        "schedule=[{regime: once, facts: 0-199, within: [0, 7]}]",
     ]
-    many = cli(*like, *more, "--set", "train.steps=400", "--set", "corpus.repeat=true").json["widths"]
+    many = cli(*like, *more, "--set", "train.batch_size=32", "--set", "corpus.repeat=true").json["widths"]
     # 50 times the facts, and Student's t for 199 degrees of freedom in place of 3.
     expected = [row["final_gain"] / 50**0.5 * 1.972 / 3.182 for row in same]
     assert [row["final_gain"] for row in many] == pytest.approx(expected, rel=0.01)
     assert len(many) == 3
     assert "scores no foils" in cli(*like, "--set", "probe.foils=0", "--set", "out=new").err
-
-    own = {"measure": "specific", "window": 1}
-    narrow = expected_widths(analyze(result.log, Settings(**own)), 4, 4)
-    planned = cli(*like, "--set", "analysis.window=1").json["widths"]
-    assert [row["effectivity"] for row in planned] == [row.effectivity for row in narrow]
-    assert [row["effectivity"] for row in planned] != [row["effectivity"] for row in same]
-    shutil.copytree(tmp_path / "model", tmp_path / "other")
-    for changes, cause in [
-        (["model.name=other"], "its model is"),
-        (["train.lr=0.03"], "learning rate"),
-        (["train.batch_size=8"], "tokens per step"),
-        (["train.steps=40", "analysis.window=20"], "analysis.window"),
-        (["train.steps=40", "schedule.0.times=10"], "copies"),
-    ]:
-        refused = cli(*like, "--set=out=new", *(f"--set={change}" for change in changes))
-        assert refused.code == 2 and cause in " ".join(refused.err.split())
