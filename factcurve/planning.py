@@ -59,7 +59,8 @@ def analysis_warnings(plan: "Plan") -> list[str]:
 def read_pilot(path: Path, measure: str, plan: "Plan") -> Analysis:
     """Analyse a pilot as the planned run will be analysed. Refuse one that cannot speak for that run."""
     log, window = read_log(path, tokens=False), plan.config.analysis.window or PAPER_WINDOW
-    differences = _pilot_differences(log, plan, window)
+    # A share has no maximum, so no window.
+    differences = _pilot_differences(log, plan, 0 if MEASURES[measure].is_share else window)
     if differences:
         raise InputError(
             f"--like: {path} cannot speak for this run: {'; '.join(differences)}. "

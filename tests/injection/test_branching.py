@@ -150,3 +150,11 @@ def test_a_branch_knows_its_parent_by_what_it_trained(parent, tmp_path):
     for other in (copy, tmp_path / "mixed"):  # one shows it by its log alone, and one by its checkpoint alone
         with pytest.raises(InputError, match="branched off another run"):
             run(branch(parent, tmp_path / "b", of=other))
+
+
+def test_a_second_stage_has_its_own_corpus_and_rate_and_may_call_facts_trained(parent, tmp_path):
+    changes = ["corpus.path=other.txt", "train.lr=0.001", "schedule.2={regime: trained, facts: 4}"]
+    log = read_log(run(branch(parent, tmp_path / "b", *changes)))
+    assert log.meta["branch"]["step"] == 3 and log.train["lr"].tolist() == [0.003] * 3 + [0.001] * 5
+    assert [arm.facts for arm in log.arms if arm.regime == "trained"] == [(4,)]
+    assert [injection.step for injection in log.injections if injection.fact == 4] == [2]

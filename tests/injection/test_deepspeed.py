@@ -213,6 +213,13 @@ def test_a_deepspeed_json_that_contradicts_the_run_is_refused(tmp_path, own, mes
         deepspeed_settings(config, world=2)
 
 
+def test_gradients_are_summed_in_float32_whatever_else_the_json_sets(tmp_path):
+    (tmp_path / "ds.json").write_text(json.dumps({"data_types": {}, "communication_data_type": "auto"}))
+    engine = f"engine={{name: deepspeed, config: '{tmp_path / 'ds.json'}'}}"
+    settings = deepspeed_settings(load_config(RUN, [engine]), world=2)
+    assert settings["communication_data_type"] == settings["data_types"]["grad_accum_dtype"] == "fp32"
+
+
 @pytest.mark.parametrize(
     ("engine", "environment", "message"),
     [
