@@ -34,9 +34,9 @@ def test_plan_foretells_the_analysis_and_the_widths_of_a_run_like_its_pilot(tmp_
         "schedule=[{regime: once, facts: 0-199, within: [0, 399]}]",
     ]
     many = cli(*like, *more, "--set", "train.steps=400", "--set", "corpus.repeat=true").json["widths"]
-    # 50 times the facts, and Student's t for 199 degrees of freedom in place of 3.
-    expected = [row["final_gain"] / 50**0.5 * 1.972 / 3.182 for row in same]
-    assert [row["final_gain"] for row in many] == pytest.approx(expected, rel=0.01)
+    # 50 times the facts, and Student's t for the 398 degrees of freedom of two arms in place of 6.
+    expected = [row["difference"] / 50**0.5 * 1.966 / 2.447 for row in same]
+    assert [row["difference"] for row in many] == pytest.approx(expected, rel=0.01)
     assert len(many) == 3
     assert "scores no foils" in cli(*like, "--set", "probe.foils=0", "--set", "out=new").err
 
