@@ -1,6 +1,7 @@
 """Streaming the documents of a text corpus: text, a file of records, or a dataset."""
 
 import itertools
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,12 +13,21 @@ from factcurve_core.text import MAX_LINE_CHARACTERS, is_binary, open_bytes, plai
 from injection.corpus.layouts import find_sources
 
 TextUnit = Literal["line", "paragraph", "file"]
-IDS, MASK = "input_ids", "attention_mask"  # the columns that transformers' tokenizers make
+IDS, MASK, LABELS = "input_ids", "attention_mask", "labels"  # the columns of transformers' tokenised rows
+MESSAGES = "messages"
 
 
 class Tokenised(NamedTuple):
     place: str
     ids: list[int]  # without padding
+
+
+class Conversation(NamedTuple):
+    place: str
+    messages: list[Any]  # as the file has them
+
+
+Document = str | Tokenised | Conversation
 
 
 def iter_documents(
@@ -33,27 +43,32 @@ def iter_documents(
     `unit` says what a document is in a plain text file. `name` and `split` pick a part of a dataset.
     """
     for document in read_documents(paths, field, split, name, unit):
-        if isinstance(document, Tokenised):
-            raise InputError(
-                f"{document.place} holds token ids, but this needs text. Name its column in `field`."
-            )
+        if not isinstance(document, str):
+            kind = "token ids" if isinstance(document, Tokenised) else "messages"
+            raise InputError(f"{document.place} holds {kind}, but this needs text. Name its column in `field`.")
         yield document
 
 
 def read_documents(
     paths: Sequence[str], field: str, split: str, name: str | None, unit: TextUnit
-) -> Iterator[str | Tokenised]:
-    """As `iter_documents`, but a row may also be tokenised already."""
+) -> Iterator[Document]:
+    """As `iter_documents`, but a row may also hold token ids or a conversation."""
     for source in find_sources(paths, split, name):
-        documents = (
-            _read_file(source, field, unit)
-            if isinstance(source, Path)
-            else _read_hub(source, name, split, field)
-        )
-        yield from (d for d in documents if (d.strip() if isinstance(d, str) else d.ids))
+        if isinstance(source, Path):
+            documents = _read_file(source, field, unit)
+        else:
+            documents = _read_hub(source, name, split, field)
+        yield from (document for document in documents if not _is_blank(document))
 
 
-def _read_hub(dataset: str, name: str | None, split: str, field: str) -> Iterator[str | Tokenised]:
+def _is_blank(document: Document) -> bool:
+    if isinstance(document, str):
+        return not document.strip()
+    _, content = document
+    return not content
+
+
+def _read_hub(dataset: str, name: str | None, split: str, field: str) -> Iterator[Document]:
     import datasets
 
     try:
@@ -71,7 +86,7 @@ def _read_hub(dataset: str, name: str | None, split: str, field: str) -> Iterato
         yield _content_of(row, field, f"{dataset}, row {number}")
 
 
-def _read_file(path: Path, field: str, unit: TextUnit) -> Iterator[str | Tokenised]:
+def _read_file(path: Path, field: str, unit: TextUnit) -> Iterator[Document]:
     suffix = plain_suffix(path)
     if suffix in (".xlsx", ".pdf", ".docx", ".pt", ".pkl", ".safetensors", ".npz", ".h5"):
         raise InputError(
@@ -80,7 +95,7 @@ def _read_file(path: Path, field: str, unit: TextUnit) -> Iterator[str | Tokenis
     if suffix == ".arrow":
         rows = _arrow_rows(path, field)
     elif suffix in RECORD_SUFFIXES or _holds_records(path, field):
-        rows = iter_records(path, [field, IDS, MASK], only_expected=True)
+        rows = iter_records(path, [field, IDS, MASK, LABELS, MESSAGES], only_expected=True)
     else:
         return _read_plain(path, unit)
     return (_content_of(row, field, place) for place, row in rows)
@@ -98,10 +113,12 @@ def _arrow_rows(path: Path, field: str) -> Iterator[tuple[str, Any]]:
             for batch in pyarrow.ipc.open_stream(stream):
                 names = batch.schema.names
                 text = [name for name in names if name.strip().lower() == field.lower() != IDS]
-                columns = batch.select(text or [name for name in names if name in (IDS, MASK)] or names)
+                others = [name for name in names if name in (IDS, MASK, LABELS, MESSAGES)]
+                columns = batch.select(text or others or names)
                 for start in range(0, len(batch), 256):
                     for row in columns.slice(start, 256).to_pylist():
-                        yield f"{path}, row {(number := number + 1)}", row
+                        number += 1
+                        yield f"{path}, row {number}", row
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} is a truncated or damaged Arrow file ({error}). Write it again.") from error
 
@@ -120,7 +137,7 @@ def _holds_records(path: Path, field: str) -> bool:
             )
         first = next((line for line in text_lines(stream, path) if line.strip()), "")
     return first.lstrip().startswith("{") and bool(
-        re.search(rf'"({re.escape(field)}|{IDS})"\s*:', first, re.IGNORECASE)
+        re.search(rf'"({re.escape(field)}|{IDS}|{MESSAGES})"\s*:', first, re.IGNORECASE)
     )
 
 
@@ -132,7 +149,8 @@ def _read_plain(path: Path, unit: TextUnit) -> Iterator[str]:
             if "\0" in line:
                 raise InputError(f"{path}, line {number}: this is not UTF-8 text. Save the file as UTF-8.")
             lines.append(line)
-            if (size := size + len(line)) > MAX_LINE_CHARACTERS:
+            size += len(line)
+            if size > MAX_LINE_CHARACTERS:
                 raise InputError(
                     f"{path}: past the limit of {MAX_LINE_CHARACTERS:,} characters for one document. Split it."
                 )
@@ -147,6 +165,8 @@ def _find_key(keys: Iterable[str], field: str, place: str) -> str:
     matches = [key for key in keys if key.strip().lower() == field.lower()]
     if not matches and field == "text" and IDS in keys:
         return IDS
+    if not matches and field == "text":
+        matches = [key for key in keys if key.strip().lower() == MESSAGES]
     if len(matches) != 1:
         raise InputError(
             f"{place}: there is no field '{field}' (set by `field`); {did_you_mean(field, keys)}"
@@ -154,15 +174,43 @@ def _find_key(keys: Iterable[str], field: str, place: str) -> str:
     return matches[0]
 
 
-def _content_of(row: Any, field: str, place: str) -> str | Tokenised:
+def _content_of(row: Any, field: str, place: str) -> Document:
     if isinstance(row, Mapping):
         key = field if field in row else _find_key(row, field, place)
-        row, mask = row[key], row.get(MASK)
+        row, columns = row[key], row
         if key != "text" and isinstance(row, list) and set(map(type, row)) <= {int}:
-            padded = isinstance(mask, list) and len(mask) == len(row)
-            return Tokenised(place, list(itertools.compress(row, mask)) if padded else row)
+            return _tokenised(row, columns, place)
+        if key != "text" and isinstance(row, list) and isinstance(row[0], Mapping):
+            return Conversation(place, row)
+        if key.strip().lower() == MESSAGES and row:
+            return _spelled_conversation(row, place)
     if row is not None and not isinstance(row, str):
         raise InputError(f"{place}: '{field}' should be text, not {type(row).__name__}")
     text = row or ""
     # Scraped JSON can escape half of a surrogate pair, which no tokenizer accepts.
     return text.encode(errors="replace").decode()
+
+
+def _tokenised(ids: list[int], columns: Mapping[str, Any], place: str) -> Tokenised:
+    mask, labels = columns.get(MASK), columns.get(LABELS)
+    if not isinstance(mask, list) or len(mask) != len(ids):
+        mask = [1] * len(ids)
+    if isinstance(labels, list) and list(itertools.compress(labels, mask))[:2] == [-100, -100]:
+        raise InputError(
+            f"{place}: its `labels` leave the prompt out of the loss, but token ids are trained on in full. "
+            "Give the rows as `messages`, or drop that column."
+        )
+    return Tokenised(place, list(itertools.compress(ids, mask)))
+
+
+def _spelled_conversation(cell: Any, place: str) -> Conversation:
+    """A CSV cell, and often a Parquet one, holds the messages as JSON."""
+    try:
+        messages = json.loads(cell)
+    except (ValueError, TypeError, RecursionError):
+        messages = None
+    if not isinstance(messages, list):
+        raise InputError(
+            f"{place}: `messages` should be a JSON list of objects with `role` and `content`, not {cell!r:.60}"
+        )
+    return Conversation(place, messages)

@@ -17,10 +17,11 @@ from factcurve_core.text import open_bytes, read_text
 logger = logging.getLogger("factcurve")
 _warn_once = functools.cache(logger.warning)  # a corpus is listed several times
 _MAX_BYTES = 2**24  # of a file that describes a dataset
-_DESCRIPTIONS = re.compile(r"(?i:readme|license)(\.[^.]*)?|dataset_(infos?|dict)\.json|_SUCCESS")
-# The orders of samples that GPT-NeoX and Megatron leave beside their data.
-_INDEX_MAPS = re.compile(
+_DESCRIPTIONS = re.compile(r"(?i:readme|license)(\.[^.]*)?|dataset_(infos?|dict)\.json|_SUCCESS|meta\.pkl")
+# The orders of samples that GPT-NeoX and Megatron leave beside their data, and datatrove's side files.
+_SIDE_FILES = re.compile(
     r".*_indexmap_.*_(doc|sample|shuffle)_idx\.npy|[0-9a-f]{32}-\w+-.*(_index\.npy|description\.txt)"
+    r"|.*\.ds\.(index|metadata|loss)"
 )
 # As `datasets` names splits: in full on the hub's shards, or by a word in the name of a folder or file.
 _SHARD = re.compile(r"data/(?!data-)(\w+)-\d{5}-of-\d{5}[^/]*")
@@ -63,7 +64,8 @@ def expand_paths(
 
 def _data_files(paths: Iterable[Path]) -> list[Path]:
     """Dolma lists the documents of X.npy in X.csv.gz. A worker with no document leaves 1 GiB of zeros."""
-    files = {path for path in paths if path.is_file() and not _INDEX_MAPS.fullmatch(path.name)}
+    files = {path for path in paths if path.is_file() and not _SIDE_FILES.fullmatch(path.name)}
+    files -= {path.with_name("index.json") for path in files if path.suffix in (".bin", ".mds")}  # litData's
     for ids in [path for path in files if path.suffix == ".npy"]:
         if (documents := ids.with_suffix(".csv.gz")).is_file():
             files.discard(documents)
@@ -94,9 +96,8 @@ def _folder_files(folder: Path, split: str | None, name: str | None) -> list[Pat
     if (folder / "documents").is_dir() and (folder / "attributes").is_dir():  # the tags that Dolma gave them
         folder /= "documents"
     inside = (p for p in folder.rglob("*") if not any(n.startswith(".") for n in p.relative_to(folder).parts))
-    files = _data_files(
-        p for p in inside if p != folder / f"{folder.name}.py"
-    )  # a hub dataset's loading script
+    loading_script = folder / f"{folder.name}.py"  # of a hub dataset
+    files = _data_files(path for path in inside if path != loading_script)
     saved = {path.parent for path in files if path.name == "state.json" and _is_saved(path.parent)}
     files = [path for path in files if path.parent not in saved and not _DESCRIPTIONS.fullmatch(path.name)]
     files = sorted([*files, *(path for parent in saved for path in _saved_files(parent))])
@@ -129,10 +130,12 @@ def _field(path: Path, key: str) -> list[Any]:
 def _declared_files(folder: Path, split: str, name: str | None) -> list[Path]:
     """The files that a copy of a hub dataset gives for this part, under `configs` at the top of its README."""
     card = folder / "README.md"
-    text = card.read_text("utf-8-sig", "replace") if card.is_file() else ""
-    if not (
-        text.startswith("---") and (block := re.search(r"^configs:.*?(?=^[^\s#-]|^---)", text, re.M | re.S))
-    ):
+    if not card.is_file():
+        return []
+    with open(card, encoding="utf-8-sig", errors="replace") as file:
+        text = file.read(_MAX_BYTES)
+    block = re.search(r"^configs:.*?(?=^[^\s#-]|^---)", text, re.M | re.S)
+    if not block or not text.startswith("---"):
         return []
     values = parse_yaml(block[0], f"{card}, configs")
     try:

@@ -14,7 +14,7 @@ from factcurve_core.errors import InputError
 from factcurve_core.hashes import json_hash
 from factcurve_core.hub import is_hub_id
 from injection.config import CorpusConfig
-from injection.corpus.documents import Tokenised, read_documents
+from injection.corpus.documents import Conversation, Document, Tokenised, read_documents
 from injection.corpus.layouts import expand_paths
 from injection.corpus.token_files import TokenFile
 from injection.pretrained import tokenizer_hash
@@ -28,20 +28,7 @@ def tokenised(
     corpus: CorpusConfig, tokenizer: Any, max_tokens: int | None, start: Sequence[int] = ()
 ) -> TokenFile:
     """Return the documents' ids in one stream, each between `start` and the end-of-text token."""
-    sources = [
-        path if is_hub_id(path) else [_identity(f) for f in expand_paths([path], corpus.split, corpus.name)]
-        for path in corpus.path
-    ]
-    key = [
-        sources,
-        corpus.field,
-        corpus.split,
-        corpus.name,
-        corpus.unit,
-        max_tokens,
-        tokenizer_hash(tokenizer),
-        *start,
-    ]
+    key = [*cache_key(corpus, tokenizer, max_tokens), *start]
     highest = max(tokenizer.get_vocab().values())
     dtype = np.dtype("<u2" if highest < 2**16 else "<u4")
 
@@ -63,8 +50,20 @@ def tokenised(
     return TokenFile(path, dtype, path.stat().st_size // dtype.itemsize)
 
 
+def cache_key(corpus: CorpusConfig, tokenizer: Any, max_tokens: int | None) -> list[Any]:
+    """Return all that decides which documents are read, and into which ids."""
+    sources: list[Any] = []
+    for path in corpus.path:
+        if is_hub_id(path):
+            sources.append(path)
+        else:
+            sources.append([_identity(file) for file in expand_paths([path], corpus.split, corpus.name)])
+    reading = [corpus.field, corpus.split, corpus.name, corpus.unit, max_tokens]
+    return [sources, *reading, tokenizer_hash(tokenizer)]
+
+
 def _framed(
-    documents: Iterable[str | Tokenised], tokenizer: Any, start: Sequence[int], highest: int
+    documents: Iterable[Document], tokenizer: Any, start: Sequence[int], highest: int
 ) -> Iterator[Iterable[Sequence[int]]]:
     """Yield groups of documents as ids, with their start and end tokens. Packed rows get neither."""
     eos, packed = tokenizer.eos_token_id, None
@@ -73,28 +72,36 @@ def _framed(
             if is_text:
                 yield ([*start, *ids, eos] for ids in encode(tokenizer, group))
                 continue
-            for place, ids in group:
-                if min(ids) < 0 or max(ids) > highest:
-                    raise InputError(
-                        f"{place} has the id {min(ids) if min(ids) < 0 else max(ids)}, and the tokenizer's end at "
-                        f"{highest}. The corpus was made with another tokenizer."
-                    )
+            for row in group:
+                _check_ids(row, highest)
             if packed is None:
-                packed = len(group) > 2 and len({len(ids) for _, ids in group[:-1]}) == 1
-                logger.info(
-                    "The corpus is tokenised already. "
-                    + (
-                        "Its rows have one length, so they are taken as packed."
-                        if packed
-                        else "Each row is a document."
-                    )
-                )
-            yield (
-                ids
-                if packed
-                else [*[*start] * (ids[: len(start)] != [*start]), *ids, *[eos] * (ids[-1] != eos)]
-                for _, ids in group
+                packed = len(group) > 2 and len({len(row.ids) for row in group[:-1]}) == 1
+                if packed:
+                    logger.info("The corpus is tokenised already. Its rows have one length, so they are taken as packed.")
+                else:
+                    logger.info("The corpus is tokenised already. Each row is a document.")
+            if packed:
+                yield (row.ids for row in group)
+            else:
+                yield (_completed(row.ids, list(start), eos) for row in group)
+
+
+def _check_ids(row: Tokenised, highest: int) -> None:
+    for token in (min(row.ids), max(row.ids)):
+        if not 0 <= token <= highest:
+            raise InputError(
+                f"{row.place} has the id {token}, and the tokenizer's end at {highest}. "
+                "The corpus was made with another tokenizer."
             )
+
+
+def _completed(ids: list[int], start: list[int], eos: int) -> list[int]:
+    """Add the start and end tokens that a document lacks."""
+    if ids[: len(start)] != start:
+        ids = [*start, *ids]
+    if ids[-1] != eos:
+        ids = [*ids, eos]
+    return ids
 
 
 def _identity(path: Path) -> list[Any]:
@@ -110,6 +117,11 @@ def _groups(documents: Iterable[Any]) -> Iterator[list[Any]]:
     group: list[Any] = []
     size = 0
     for document in documents:
+        if isinstance(document, Conversation):
+            raise InputError(
+                f"{document.place} holds `messages`, but is read as text. A run's corpus or held-out rows may "
+                "hold messages if all their rows do; for a hub dataset, set `field: messages`."
+            )
         group.append(document)
         size += len(document if isinstance(document, str) else document.ids)
         if size > 2**20:

@@ -1,4 +1,4 @@
-"""Files of token ids: OLMo and Dolma `.npy`, and Megatron `.bin` with its `.idx`."""
+"""Files of token ids, and the rows that are cut from them."""
 
 import glob
 import hashlib
@@ -14,15 +14,14 @@ import numpy as np
 
 from factcurve_core.errors import InputError
 from factcurve_core.text import is_binary, open_bytes, plain_suffix, refuse_lfs_pointer
+from injection.corpus.headers import DTYPE_CODES, HEAD_BYTES, check_flat, read_header
 
-SUFFIXES = (".npy", ".bin", ".idx")
+SUFFIXES = (".npy", ".bin", ".idx", ".ds")
 FULL_SCAN_BYTES = 2**30  # a larger corpus is checked and fingerprinted by samples
 _PLAUSIBLE_ID = 2**19  # above any vocabulary in use
-_SHARD = re.compile(
-    r"-\d{5}-of-\d{5}$"
-)  # Pythia cuts document.bin into document-00000-of-00020.bin and so on
+# Pythia cuts document.bin into document-00000-of-00020.bin and so on.
+_SHARD = re.compile(r"-\d{5}-of-\d{5}$")
 _INDEX_HEAD = struct.Struct("<9sQBQQ")
-_INDEX_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
 @dataclass(frozen=True)
@@ -32,9 +31,7 @@ class TokenFile:
     count: int
     offset: int = 0  # of the first id, in bytes
     row_length: int | None = None  # if the file was written as rows of one length
-    shards: tuple[
-        tuple[Path, int], ...
-    ] = ()  # if its bytes are spread over several files: each with its size
+    shards: tuple[tuple[Path, int], ...] = ()  # each file and its size, if the bytes are spread over several
 
     def read(self, start: int, count: int) -> np.ndarray:
         """Open, read and close, so that neither open files nor resident pages pile up."""
@@ -92,20 +89,20 @@ def _megatron_index(path: Path) -> Path | None:
 
 
 def open_token_file(path: Path, dtype: str | None) -> TokenFile:
-    """Open a file of ids. A header decides its dtype; else `dtype`, checked against the content; else that."""
-    index = _megatron_index(path)
+    """Open a file of ids. A header or an index decides its dtype. A flat file's is `dtype`, or is detected."""
     with open(path, "rb") as file:
-        head = file.read(1024)
+        head = file.read(HEAD_BYTES)
     refuse_lfs_pointer(head, path)
-    if dtype != "uint8" and re.fullmatch(rb"[\t\n\r -~]{32,}", head) and not index:
-        raise InputError(f"{path} holds text, not token ids. If it was downloaded, it may be an error page.")
-    if index:
+    if index := _megatron_index(path):
         opened = _open_megatron(index)
     elif head.startswith(b"\x93NUMPY"):
         opened = _open_numpy(path)
-    elif path.suffix.lower() == ".bin" and not dtype:
-        raise InputError(f"{path} has no .idx beside it. If it is a flat array of ids, set `corpus.dtype`.")
+    elif header := read_header(path, head):
+        opened = TokenFile(path, header.dtype, header.count, header.size)
     else:
+        check_flat(path, head, dtype)
+        if path.suffix.lower() == ".bin" and not dtype:
+            raise InputError(f"{path} has no .idx beside it. If it is a flat array of ids, set `corpus.dtype`.")
         return _open_flat(path, dtype)
     if dtype and np.dtype(dtype).itemsize != opened.dtype.itemsize:
         raise InputError(f"{path} says that it holds {opened.dtype.name}, but corpus.dtype is {dtype}")
@@ -174,11 +171,11 @@ def _open_megatron(index: Path) -> TokenFile:
             "Preprocess the text again with `--dataset-impl mmap`."
         )
     magic, version, code, sequences, documents = _INDEX_HEAD.unpack(head.ljust(_INDEX_HEAD.size, b"\0"))
-    if magic != b"MMIDIDX\0\0" or version != 1 or code not in _INDEX_DTYPES or not sequences:
+    if magic != b"MMIDIDX\0\0" or version != 1 or code not in DTYPE_CODES or not sequences:
         raise InputError(f"{index} is not a Megatron index of integer token ids (MMIDIDX, version 1)")
     if index.stat().st_size < _INDEX_HEAD.size + 12 * sequences + 8 * documents:
         raise InputError(f"{index} is truncated")
-    dtype = np.dtype(_INDEX_DTYPES[code])
+    dtype = np.dtype(DTYPE_CODES[code])
     sizes = TokenFile(index, np.dtype("<i4"), sequences, _INDEX_HEAD.size)
     offsets = replace(sizes, dtype=np.dtype("<i8"), offset=_INDEX_HEAD.size + 4 * sequences)
     length = int(sizes.read(sequences - 1, 1)[0])
@@ -189,9 +186,12 @@ def _open_megatron(index: Path) -> TokenFile:
             f"{found} {size:,} bytes, but its index describes {expected:,}. "
             "A file is truncated or missing, or belongs to another index."
         )
-    count = expected // dtype.itemsize
+    first = int(offsets.read(0, 1)[0])  # not 0 if something stands before the ids
+    if not 0 <= first <= expected:
+        raise InputError(f"{index} is damaged: its first sequence lies outside {data}")
+    count = (expected - first) // dtype.itemsize
     uniform = count == sequences * length and all((part == length).all() for _, part in sizes.pieces(False))
-    return TokenFile(data, dtype, count, row_length=length if uniform else None, shards=shards)
+    return TokenFile(data, dtype, count, first, length if uniform else None, shards)
 
 
 def check_ids(ids: np.ndarray, start: int, file: TokenFile, vocabulary: int) -> None:
@@ -216,16 +216,18 @@ def _check_width(file: TokenFile, vocabulary: int) -> None:
 class TokenRows:
     """Files cut into rows as OLMo cuts them: each on its own, and its remainder dropped."""
 
+    masked = False  # every token is trained on
+
     def __init__(self, files: Sequence[TokenFile], seq_len: int, vocabulary: int) -> None:
         self._files, self._seq_len, self._vocabulary = files, seq_len, vocabulary
         self._first_rows = np.cumsum([0] + [file.count // seq_len for file in files])
         self.tokens = sum(file.count for file in files)
-        whole = sum(file.count * file.dtype.itemsize for file in files) <= FULL_SCAN_BYTES
+        self._whole = sum(file.count * file.dtype.itemsize for file in files) <= FULL_SCAN_BYTES
         digest = hashlib.sha256()
         for file in files:
             _check_width(file, vocabulary)
             digest.update(struct.pack("<Q", file.count))
-            for start, ids in file.pieces(whole):
+            for start, ids in file.pieces(self._whole):
                 check_ids(ids, start, file, vocabulary)
                 digest.update(ids.astype("<u4").data)
             if file.row_length == seq_len + 1:
@@ -234,6 +236,12 @@ class TokenRows:
                     f"Set train.seq_len to {file.row_length} to keep them whole."
                 )
         self.fingerprint = digest.hexdigest()
+
+    def pieces(self) -> Iterator[np.ndarray]:
+        """Yield the ids in stretches: all of them, or samples of a corpus above FULL_SCAN_BYTES."""
+        for file in self._files:
+            for _, ids in file.pieces(self._whole):
+                yield ids
 
     def __len__(self) -> int:
         return int(self._first_rows[-1])

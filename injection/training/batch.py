@@ -1,8 +1,9 @@
 """What one optimizer step trains on."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
 
@@ -14,6 +15,16 @@ class Batch:
     targets: torch.Tensor | None = None  # (rows, length) bool: what to predict; by default all but the first
     injected: torch.Tensor | None = None  # (rows,) how many tokens at the front are not background
 
+    @staticmethod
+    def padded(rows: Sequence[tuple[np.ndarray, np.ndarray]], length: int, padding: int = 0) -> "Batch":
+        """Stack rows of different lengths, each given as its ids and whether each of them is trained on."""
+        tokens = np.full((len(rows), length), padding, np.int64)
+        targets = np.zeros((len(rows), length), bool)
+        for row, (ids, trained) in enumerate(rows):
+            tokens[row, : len(ids)] = ids
+            targets[row, : len(ids)] = trained
+        return Batch(torch.from_numpy(tokens), torch.from_numpy(targets))
+
     def __len__(self) -> int:
         return len(self.tokens)
 
@@ -24,10 +35,15 @@ class Batch:
     def rows(self, start: int, stop: int) -> "Batch":
         return self.map(lambda tensor: tensor[start:stop])
 
+    def trimmed(self) -> "Batch":
+        """Drop the columns after the last target, which a causal model's loss does not depend on."""
+        if self.targets is None:
+            return self
+        length = int(self.targets.any(0).nonzero().max()) + 1
+        return replace(self, tokens=self.tokens[:, :length], targets=self.targets[:, :length])
+
     def predicted(self) -> torch.Tensor:
         """Return which of `tokens[:, 1:]` count in the loss."""
-        return (
-            torch.ones_like(self.tokens[:, 1:], dtype=torch.bool)
-            if self.targets is None
-            else self.targets[:, 1:]
-        )
+        if self.targets is None:
+            return torch.ones_like(self.tokens[:, 1:], dtype=torch.bool)
+        return self.targets[:, 1:]
