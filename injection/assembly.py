@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
-from factcurve_core.hashes import json_hash
 from injection import evaluation
 from injection.corpus.files import Corpus
 from injection.corpus.sampled import SampledCorpus
@@ -26,7 +24,7 @@ class Assembly:
     plan: Plan
     engine: TorchEngine
     corpus: Corpus
-    held_out: np.ndarray | None  # the rows of `eval`
+    held_out: Batch | None  # the rows of `eval`
     hashes: dict[str, str]  # of the starting weights, the corpus and the held-out rows
     moments: str  # where Adam's first moments come from: imported, warmed or zero
     notices: list[Notice]  # the warnings for the log: the plan's, and those of a sampled corpus
@@ -36,8 +34,10 @@ class Assembly:
         """Return this rank's rows, with the step's passages in them."""
         splicer = self.plan.splicer
         rows = own_rows(splicer.batch_size)
-        tokens = splicer.splice(torch.from_numpy(self.corpus.batch(step, rows)), step, rows.start)
-        return Batch(tokens, injected=splicer.injected_tokens(step, rows))
+        batch = splicer.splice_batch(self.corpus.read(step, rows), step, rows.start)
+        if self.plan.config.train.loss_denominator == "tokens":  # which counts the padding too
+            return batch
+        return batch.trimmed()
 
     def prepare_optimizer(self, saved: OptimizerState | None = None) -> None:
         """Load a checkpoint, or else give Adam the moments that a run starts with."""
@@ -60,15 +60,17 @@ def assemble(plan: Plan, device: torch.device, model: Any = None, weights: str |
     if isinstance(corpus, SampledCorpus):
         notices = notices + corpus.warnings
     hashes = {"weights": weights, "corpus": corpus.fingerprint}
-    held_out = evaluation.file_rows(config, tokenizer, source.architecture().vocab_size)
-    if config.eval:
-        held_out = (
-            evaluation.sampled_rows(config, model.to(device), weights, first)
-            if held_out is None
-            else held_out
-        )
-        hashes["eval"] = json_hash(held_out.tolist())
+    held_out = plan.held_out
+    if config.eval and held_out is None:
+        held_out = evaluation.sampled_rows(config, model.to(device), weights, first)
+    if held_out is not None:
+        hashes["eval"] = evaluation.rows_hash(held_out)
     imported, no_decay = source.pretraining_state()
-    moments = "imported" if imported else "warmed" if config.train.warm_moments else "zero"
+    if imported:
+        moments = "imported"
+    elif config.train.warm_moments:
+        moments = "warmed"
+    else:
+        moments = "zero"
     engine = make_engine(config, model, device, no_decay)
     return Assembly(plan, engine, corpus, held_out, hashes, moments, notices, imported)

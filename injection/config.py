@@ -1,7 +1,9 @@
 """The settings of a run. docs/config.md describes each key."""
 
 import math
+import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -12,17 +14,21 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     model_validator,
 )
 
 from factcurve_core.settings import ConfigSection, LocalPath, PathOrHubId, validate
-from fictional_knowledge.dataset import load_facts, with_watched
-from fictional_knowledge.schema import Fact
+from fictional_knowledge.dataset import load_facts, save_facts, with_watched
+from fictional_knowledge.schema import Fact, facts_hash
 from injection.corpus.documents import TextUnit
 from injection.model_folders import is_olmo_checkpoint
 from injection.schedule import ArmConfig, Schedule, shuffle_facts
 from probes.measures import LOGPROB, MEASURES
 
+MAX_BATCH_TOKENS = 2**30
+MAX_EVAL_TOKENS = 2**22
+MAX_SAMPLED_TOKENS = 2**32
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
@@ -46,11 +52,31 @@ class FactsConfig(ConfigSection):
     split: str = "train"
     columns: dict[str, str] = Field(default_factory=dict)
     watch: Annotated[list[LocalPath], one_or_many] = Field(default_factory=list)
+    _objects: tuple[Fact, ...] = PrivateAttr(
+        ()
+    )  # facts from Python, for which `path` is where they are saved
+
+    def with_objects(self, facts: Sequence[Fact], folder: Path) -> Self:
+        """Use these facts. Their file is named by their hash, so that it replaces no other."""
+        path = folder / f"facts-{facts_hash(facts)[:12]}.json"
+        changed = self.model_copy(update={"path": str(path), "columns": {}})
+        changed._objects = tuple(facts)
+        return changed
+
+    def save_objects(self) -> None:
+        if self._objects:
+            save_facts(self._objects, self.path)
 
     def load(self) -> list[Fact]:
         """Return the facts of `path`, and after them those that are only watched."""
-        facts = load_facts(self.path, split=self.split, columns=self.columns or None)
-        return with_watched(facts, self.watch)
+        if not self._objects:
+            facts = load_facts(self.path, split=self.split, columns=self.columns or None)
+            return with_watched(facts, self.watch)
+        # Through a file, so that they are checked, and equal what a resumed run will read.
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / "facts.json"
+            save_facts(self._objects, path)
+            return with_watched(load_facts(path), self.watch)
 
 
 class CorpusConfig(ConfigSection):
@@ -234,6 +260,28 @@ class RunConfig(ConfigSection):
                     f"assign_block deals {size} facts together, but schedule.{position} has only some of "
                     f"{min(partial)}-{min(partial) + size - 1}. Make each arm of whole blocks."
                 )
+        return self
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        train = self.train
+        batch_tokens = train.batch_size * train.seq_len
+        if batch_tokens > MAX_BATCH_TOKENS:
+            raise ValueError(
+                f"train.batch_size × train.seq_len is past the limit of {MAX_BATCH_TOKENS:,} tokens. "
+                "batch_size counts rows, not tokens."
+            )
+        sampled_steps = train.warm_moments + train.steps - self.branch_step
+        if self.corpus.source == "model" and sampled_steps * batch_tokens > MAX_SAMPLED_TOKENS:
+            raise ValueError(
+                f"the run needs {sampled_steps * batch_tokens:,} tokens, past the limit of {MAX_SAMPLED_TOKENS:,} "
+                "for `corpus.source: model`. Shorten the run, or give a corpus.path."
+            )
+        if self.eval and (self.eval.rows or 1) * train.seq_len > MAX_EVAL_TOKENS:
+            raise ValueError(
+                f"eval.rows × train.seq_len is past the limit of {MAX_EVAL_TOKENS:,} tokens. "
+                f"Set eval.rows to at most {MAX_EVAL_TOKENS // train.seq_len:,}."
+            )
         return self
 
     @model_validator(mode="after")

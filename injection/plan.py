@@ -2,24 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from factcurve_core.errors import InputError
+from factcurve_core.settings import validate
 from fictional_knowledge import check_facts
 from fictional_knowledge.schema import Probe, list_probes
 from injection.branching import check_branch, corpus_stretches, history, most_passes, positioned
 from injection.config import RunConfig
 from injection.corpus.files import FileCorpus
 from injection.costs import Costs, estimate_costs, repeated_corpus_warning
-from injection.evaluation import eval_warning, file_rows
-from injection.folder import LOG, earlier_folder
+from injection.evaluation import check_held_out, file_rows
+from injection.folder import LOG, earlier_folder, stored_meta
 from injection.models import resolve_model
 from injection.schedule import format_numbers
 from injection.splicer import Splicer, run_splicer
 from injection.training.auxiliary import convention_warnings
+from injection.training.batch import Batch
 from probes.design_checks import choice_warnings, file_order_warning
 from probes.foils import choose_foils
 from probes.log.notices import Notice
@@ -40,6 +43,7 @@ class Plan:
     injections: list[Injection]  # as the log will list them: in a branch, the parent's come first
     costs: Costs
     corpus_stretches: list[dict[str, Any]]
+    held_out: Batch | None  # the rows of `eval`, unless they are sampled from the weights
 
     @property
     def notices(self) -> list[Notice]:
@@ -52,7 +56,11 @@ class Plan:
         return np.union1d(np.arange(0, periodic.stop, periodic.step), others).astype(np.int64)
 
     def batch(self, step: int) -> torch.Tensor:
-        """Return the global batch of a step, exactly as training will see it."""
+        """Return the ids of a step's global batch, exactly as training will see them."""
+        return self.masked_batch(step).tokens
+
+    def masked_batch(self, step: int) -> Batch:
+        """As `batch`, with the loss mask that a corpus has if it is `masked`."""
         train, first = self.config.train, self.config.branch_step
         if not first <= step < train.steps:
             raise InputError(f"there is no step {step}: the run trains on steps {first} to {train.steps - 1}")
@@ -60,7 +68,7 @@ class Plan:
             raise InputError(
                 "the corpus is sampled from the model, so its rows exist only once a run has begun"
             )
-        return self.splicer.splice(torch.from_numpy(self.corpus.batch(step, range(train.batch_size))), step)
+        return self.splicer.splice_batch(self.corpus.read(step, range(train.batch_size)), step)
 
 
 def make_plan(config: RunConfig, ranks: int | None = None) -> Plan:
@@ -87,11 +95,15 @@ def make_plan(config: RunConfig, ranks: int | None = None) -> Plan:
     passages = [TokenSpan(tuple(splicer.token_ids(injection)), 1) for injection in shown]
     check_fit(passages, [f"the passage of fact {injection.fact}" for injection in shown], architecture)
 
-    file_rows(config, tokenizer, architecture.vocab_size)
+    held_out = file_rows(config, tokenizer, architecture.vocab_size)
     config = positioned(config, tokenizer, architecture.vocab_size)
-    corpus = (
-        FileCorpus(config, tokenizer, architecture.vocab_size) if config.corpus.source == "files" else None
-    )
+    corpus, corpus_warnings = None, []
+    if config.corpus.source == "files":
+        _check_parents_corpus(config, tokenizer, architecture.vocab_size)
+        corpus = FileCorpus(config, tokenizer, architecture.vocab_size)
+        corpus_warnings.append(corpus.warning(tokenizer))
+        if held_out is not None:
+            corpus_warnings.append(check_held_out(config, held_out, corpus, tokenizer.eos_token_id))
     injections = [*history(config), *(i for i in splicer.injections if i.step >= config.branch_step)]
     rows = sum(map(len, _scored_steps(config, injections)))
     log_size = rows * _row_bytes(config, texts, len(scored)) + 40 * (config.train.steps + len(injections))
@@ -107,14 +119,33 @@ def make_plan(config: RunConfig, ranks: int | None = None) -> Plan:
             prefix, splicer.start, "Give a new run one train.start_token and probe.start_token."
         ),
         _precision_warning(config),
-        _end_token_warning(corpus, tokenizer),
-        eval_warning(config),
+        *corpus_warnings,
         *convention_warnings(architecture),
         *costs.warnings,
         repeated_corpus_warning(passes),
     ]
     warnings = [warning for warning in found if warning]
-    return Plan(config, splicer, corpus, sorted(scored), len(probes), warnings, injections, costs, stretches)
+    return Plan(
+        config, splicer, corpus, sorted(scored), len(probes), warnings, injections, costs, stretches, held_out
+    )
+
+
+def _check_parents_corpus(config: RunConfig, tokenizer: Any, vocabulary: int) -> None:
+    """A new branch that names its parent's corpus means the parent's rows, and not whatever the files give now."""
+    if not config.branch or (config.out / LOG).exists() or config.corpus.first_step < config.branch.step:
+        return
+    meta = stored_meta(config.branch.run)
+    parent = validate(RunConfig, meta["config"], str(config.branch.run), Path())
+    reading = {"path", "field", "split", "name", "unit"}
+    if config.corpus.model_dump(include=reading) != parent.corpus.model_dump(include=reading):
+        return
+    train = parent.train.model_copy(update={"start_token": config.train.start_token})
+    now = FileCorpus(parent.model_copy(update={"train": train}), tokenizer, vocabulary)
+    if now.fingerprint != meta["hashes"]["corpus"]:
+        raise InputError(
+            f"corpus.path no longer gives the rows that {config.branch.run} was trained on. The files have changed, "
+            "or that run read a file's header as tokens. Restore the files, or give the branch a corpus of its own."
+        )
 
 
 def _foils(config: RunConfig, probes: Sequence[Probe], arms: Sequence[Arm]) -> np.ndarray:
@@ -140,16 +171,6 @@ def _row_bytes(config: RunConfig, texts: ProbeTexts, facts: int) -> int:
     probe = config.probe
     return 8 + 4 * (
         texts.values_per_row(probe.top_k) + probe.sentences * len(texts.probes) + probe.passages * facts
-    )
-
-
-def _end_token_warning(corpus: FileCorpus | None, tokenizer: Any) -> Notice | None:
-    if corpus is None or corpus.occurs(tokenizer.eos_token_id):
-        return None
-    return Notice(
-        "unseen-end-token",
-        f"Each passage ends in {tokenizer.eos_token} (id {tokenizer.eos_token_id}), which never occurs in a sample "
-        "of the corpus. If the corpus ends its documents with another token, name that in model.eos_token.",
     )
 
 

@@ -15,6 +15,7 @@ from fictional_knowledge.schema import Fact
 from injection.config import RunConfig
 from injection.folder import earlier_folder, stored_meta
 from injection.schedule import ArmConfig, as_schedule, expand_schedule, hash_numbers
+from injection.training.batch import Batch
 from probes.log.types import Injection
 from probes.scoring.spans import encode, start_ids
 
@@ -94,16 +95,14 @@ class Splicer:
     @property
     def fingerprint(self) -> str:
         """A hash of the schedule. Stored runs hold it, so keys that format 1 lacked count only where they are used."""
-        later = (
-            arm.model_dump(include={"within", "seed", "copies", "cycle"}, exclude_defaults=True)
-            for arm in self.schedule
-        )
-        return json_hash(
-            [
-                [a.regime, a.facts, list(a.encounters), a.stagger, *[own] * bool(own)]
-                for a, own in zip(self.schedule, later, strict=True)
-            ]
-        )
+        records = []
+        for arm in self.schedule:
+            record: list[Any] = [arm.regime, arm.facts, list(arm.encounters), arm.stagger]
+            later = arm.model_dump(include={"within", "seed", "copies", "cycle"}, exclude_defaults=True)
+            if later:
+                record.append(later)
+            records.append(record)
+        return json_hash(records)
 
     @property
     def injections(self) -> list[Injection]:
@@ -138,6 +137,17 @@ class Splicer:
             row[:] = torch.cat([self._ids[injection.fact, injection.variant].to(row), row])[: self.seq_len]
             self._landed.setdefault(step, set()).add(injection)
         return spliced
+
+    def splice_batch(self, background: Batch, step: int, first_row: int = 0) -> Batch:
+        """As `splice`. A loss mask moves with its tokens, and the passages are trained on in full."""
+        tokens = self.splice(background.tokens, step, first_row)
+        injected = self.injected_tokens(step, range(first_row, first_row + len(background)))
+        if background.targets is None:
+            return Batch(tokens, None, injected)
+        targets = torch.ones_like(background.targets)
+        for row, count in enumerate(injected.tolist()):
+            targets[row, count:] = background.targets[row, : self.seq_len - count]
+        return Batch(tokens, targets, injected)
 
     def injected_tokens(self, step: int, rows: range) -> torch.Tensor:
         """Return how many tokens at the front of each of these rows are injected."""
@@ -226,9 +236,8 @@ def run_splicer(config: RunConfig, facts: Sequence[Fact], tokenizer: Any) -> Spl
 
 
 def _check_paraphrases(facts: Sequence[Fact], injections: Sequence[Injection]) -> None:
-    needed = dict(
-        sorted({(injection.fact, injection.variant) for injection in injections})
-    )  # the highest wins
+    # By fact, its highest variant.
+    needed = dict(sorted({(injection.fact, injection.variant) for injection in injections}))
     short = [fact for fact, count in needed.items() if count > len(facts[fact].paraphrases)]
     if short:
         fact = min(short)

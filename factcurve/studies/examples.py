@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from factcurve.studies.settings import ExampleFile
 from factcurve_core.errors import InputError
@@ -84,9 +83,5 @@ def encode_examples(tokenizer: Any, examples: Sequence[Example], *, end: bool = 
 
 def to_batch(spans: Sequence[TokenSpan]) -> Batch:
     """One span a row, padded on the right. Only what follows the prompt counts in the loss."""
-    shape = len(spans), max(len(span.ids) for span in spans)
-    tokens, targets = np.zeros(shape, np.int64), np.zeros(shape, bool)
-    for row, span in enumerate(spans):
-        tokens[row, : len(span.ids)] = span.ids
-        targets[row, span.start : len(span.ids)] = True
-    return Batch(torch.from_numpy(tokens), torch.from_numpy(targets))
+    rows = [(np.array(span.ids), np.arange(len(span.ids)) >= span.start) for span in spans]
+    return Batch.padded(rows, max(len(span.ids) for span in spans))

@@ -68,7 +68,11 @@ class ChatTemplate:
 
     def _ending(self, tail: str) -> str:
         """Cut what follows a last answer after its first special token, or else before trailing whitespace."""
-        ends = [tail.index(token) + len(token) for token in self._tokenizer.get_added_vocab() if token.strip() and token in tail]
+        ends = [
+            tail.index(token) + len(token)
+            for token in self._tokenizer.get_added_vocab()
+            if token.strip() and token in tail
+        ]
         if ends:
             return tail[: min(ends)]
         return tail.rstrip() or tail
@@ -113,7 +117,9 @@ def _message(item: Any, place: str) -> Message:
     role, content = str(message["role"]).strip().lower(), message["content"]
     if role not in ROLES:  # most templates would print it, or drop the turn, without a word
         raise InputError(f"{place}: unknown role '{role:.40}'; {did_you_mean(role, ROLES)}")
-    if isinstance(content, list) and all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
+    if isinstance(content, list) and all(
+        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+    ):
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise InputError(f"{place}: `content` should be text in quotes, not {content!r:.60}")

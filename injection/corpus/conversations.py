@@ -32,8 +32,6 @@ class ConversationRows:
     A short conversation is padded on the right. A long one loses its tail, and is left out if no answer remains.
     """
 
-    masked = True
-
     def __init__(
         self, corpus: CorpusConfig, tokenizer: Any, max_tokens: int | None, seq_len: int, vocabulary: int
     ) -> None:
@@ -45,7 +43,9 @@ class ConversationRows:
             check_ids(values & _ID, start, self._file, vocabulary)
             digest.update(values.data)
             firsts.append(start + np.flatnonzero(values & _FIRST))
-            trained.append(start + np.flatnonzero(np.diff((values >= _TRAINED).astype(np.int8), prepend=0) > 0))
+            trained.append(
+                start + np.flatnonzero(np.diff((values >= _TRAINED).astype(np.int8), prepend=0) > 0)
+            )
         self.fingerprint = digest.hexdigest()
 
         starts = np.concatenate(firsts)  # (conversations,)
@@ -99,11 +99,15 @@ def _tokenised(corpus: CorpusConfig, tokenizer: Any, max_tokens: int | None, seq
     return TokenFile(path, _DTYPE, path.stat().st_size // _DTYPE.itemsize)
 
 
-def _rendered(documents: Iterable[Document], template: ChatTemplate, corpus: CorpusConfig) -> Iterator[Rendered]:
+def _rendered(
+    documents: Iterable[Document], template: ChatTemplate, corpus: CorpusConfig
+) -> Iterator[Rendered]:
     place = corpus.path[0]
     for document in documents:
         if not isinstance(document, Conversation):
-            raise InputError(f"after {place} comes a row without `messages`. A corpus holds text or messages, not both.")
+            raise InputError(
+                f"after {place} comes a row without `messages`. A corpus holds text or messages, not both."
+            )
         place = document.place
         yield template.render(document)
 
@@ -113,11 +117,15 @@ def _encoded(conversations: Iterator[Rendered], tokenizer: Any) -> Iterator[np.n
     while group := list(itertools.islice(conversations, 64)):
         texts = [conversation.text for conversation in group]
         encoded = tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        for conversation, ids, offsets in zip(group, encoded["input_ids"], encoded["offset_mapping"], strict=True):
+        for conversation, ids, offsets in zip(
+            group, encoded["input_ids"], encoded["offset_mapping"], strict=True
+        ):
             values = np.array(ids, _DTYPE)
             token_starts, token_ends = np.array(offsets).T
             for start, end in conversation.answers:
                 # Every token that holds a character of the answer.
-                values[np.searchsorted(token_ends, start, "right") : np.searchsorted(token_starts, end)] |= _TRAINED
+                values[np.searchsorted(token_ends, start, "right") : np.searchsorted(token_starts, end)] |= (
+                    _TRAINED
+                )
             values[0] = ids[0] | _FIRST  # nothing predicts it
             yield values

@@ -45,7 +45,9 @@ def iter_documents(
     for document in read_documents(paths, field, split, name, unit):
         if not isinstance(document, str):
             kind = "token ids" if isinstance(document, Tokenised) else "messages"
-            raise InputError(f"{document.place} holds {kind}, but this needs text. Name its column in `field`.")
+            raise InputError(
+                f"{document.place} holds {kind}, but this needs text. Name its column in `field`."
+            )
         yield document
 
 
@@ -55,10 +57,9 @@ def read_documents(
     """As `iter_documents`, but a row may also hold token ids or a conversation."""
     for source in find_sources(paths, split, name):
         if isinstance(source, Path):
-            documents = _read_file(source, field, unit)
+            yield from read_file(source, field, unit)
         else:
-            documents = _read_hub(source, name, split, field)
-        yield from (document for document in documents if not _is_blank(document))
+            yield from itertools.filterfalse(_is_blank, _read_hub(source, name, split, field))
 
 
 def _is_blank(document: Document) -> bool:
@@ -86,7 +87,7 @@ def _read_hub(dataset: str, name: str | None, split: str, field: str) -> Iterato
         yield _content_of(row, field, f"{dataset}, row {number}")
 
 
-def _read_file(path: Path, field: str, unit: TextUnit) -> Iterator[Document]:
+def read_file(path: Path, field: str, unit: TextUnit) -> Iterator[Document]:
     suffix = plain_suffix(path)
     if suffix in (".xlsx", ".pdf", ".docx", ".pt", ".pkl", ".safetensors", ".npz", ".h5"):
         raise InputError(
@@ -97,8 +98,8 @@ def _read_file(path: Path, field: str, unit: TextUnit) -> Iterator[Document]:
     elif suffix in RECORD_SUFFIXES or _holds_records(path, field):
         rows = iter_records(path, [field, IDS, MASK, LABELS, MESSAGES], only_expected=True)
     else:
-        return _read_plain(path, unit)
-    return (_content_of(row, field, place) for place, row in rows)
+        return itertools.filterfalse(_is_blank, _read_plain(path, unit))
+    return itertools.filterfalse(_is_blank, (_content_of(row, field, place) for place, row in rows))
 
 
 def _arrow_rows(path: Path, field: str) -> Iterator[tuple[str, Any]]:

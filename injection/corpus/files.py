@@ -1,4 +1,4 @@
-"""A corpus of text or token files, checked against the run that will read it."""
+"""A corpus of text, conversations or token files, checked against the run that will read it."""
 
 import logging
 from collections.abc import Sequence
@@ -6,14 +6,19 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 
 from factcurve_core.errors import InputError
 from factcurve_core.hashes import json_hash
-from injection.config import CorpusConfig, RunConfig
+from injection.config import CorpusConfig, RunConfig, TrainConfig
+from injection.corpus.conversations import ConversationRows
+from injection.corpus.documents import MESSAGES, Conversation, read_file
 from injection.corpus.layouts import find_sources
 from injection.corpus.order import RowOrder
 from injection.corpus.text import tokenised
 from injection.corpus.token_files import TokenFile, TokenRows, holds_ids, open_token_file, without_companions
+from injection.training.batch import Batch
+from probes.log.notices import Notice
 from probes.scoring.spans import start_ids
 
 logger = logging.getLogger("factcurve")
@@ -22,9 +27,50 @@ logger = logging.getLogger("factcurve")
 class Corpus(Protocol):
     fingerprint: str  # of the rows in their order
     content: str  # of the tokens alone, whatever the seed and the order
+    masked: bool  # whether only some tokens are trained on, so that the ids alone do not describe a batch
+
+    def read(self, step: int, rows: range) -> Batch:
+        """Return these rows of the global batch, with their loss mask. Warming steps are negative."""
 
     def batch(self, step: int, rows: range) -> np.ndarray:
-        """Return these rows of the global batch, as int64 (rows, seq_len). Warming steps are negative."""
+        """Return the ids alone, as int64 (rows, seq_len)."""
+
+
+def sources_of(corpus: CorpusConfig, key: str) -> list[Path | str]:
+    """Return the files and hub datasets that the setting `key` names."""
+    try:
+        return find_sources(corpus.path, corpus.split, corpus.name)
+    except InputError as error:
+        raise InputError(f"{key}.path: {str(error).removeprefix('corpus: ')}") from error
+
+
+def open_rows(
+    corpus: CorpusConfig,
+    train: TrainConfig,
+    tokenizer: Any,
+    vocabulary: int,
+    key: str = "corpus",
+    *,
+    hub_tokens: int | None = None,
+    enough: int | None = None,
+) -> TokenRows | ConversationRows:
+    """Open a run's corpus or held-out data. No more than `enough` tokens are made; see also `open_files`."""
+    sources = sources_of(corpus, key)
+    if any(isinstance(source, Path) and holds_ids(source, corpus.dtype) for source in sources):
+        return TokenRows(open_files(corpus, tokenizer, key=key), train.seq_len, vocabulary)
+    if enough:
+        corpus = corpus.model_copy(update={"max_tokens": min(corpus.max_tokens or enough, enough)})
+    limit = _token_limit(corpus, sources, hub_tokens, key)
+    if _holds_conversations(corpus, sources):
+        return ConversationRows(corpus, tokenizer, limit, train.seq_len, vocabulary)
+    file = tokenised(corpus, tokenizer, limit, start_ids(tokenizer, train.start_token))
+    return TokenRows([file], train.seq_len, vocabulary)
+
+
+def read_rows(rows: TokenRows | ConversationRows, numbers: Sequence[int]) -> Batch:
+    if isinstance(rows, ConversationRows):
+        return rows.batch(numbers)
+    return Batch(torch.from_numpy(np.stack([rows[number] for number in numbers]).astype(np.int64)))
 
 
 def open_files(
@@ -35,19 +81,10 @@ def open_files(
     start: Sequence[int] = (),
 ) -> list[TokenFile]:
     """Map token files, or tokenise text: of a hub dataset by default `hub_tokens`. Errors call the setting `key`."""
-    try:
-        sources = find_sources(corpus.path, corpus.split, corpus.name)
-    except InputError as error:
-        raise InputError(f"{key}.path: {str(error).removeprefix('corpus: ')}") from error
+    sources = sources_of(corpus, key)
     token_paths = [path for path in sources if isinstance(path, Path) and holds_ids(path, corpus.dtype)]
     if not token_paths:
-        from_hub = any(isinstance(source, str) for source in sources)
-        limit = corpus.max_tokens or (hub_tokens if from_hub else None)
-        if from_hub and not limit:
-            raise InputError(
-                f"{key}.path names no file here, so it is a hub dataset. Give `{key}.max_tokens`."
-            )
-        return [tokenised(corpus, tokenizer, limit, start)]
+        return [tokenised(corpus, tokenizer, _token_limit(corpus, sources, hub_tokens, key), start)]
     if len(token_paths) < len(sources):
         other = next(source for source in sources if source not in token_paths)
         raise InputError(
@@ -59,42 +96,77 @@ def open_files(
     return [open_token_file(path, corpus.dtype) for path in without_companions(token_paths)]
 
 
+def _token_limit(
+    corpus: CorpusConfig, sources: list[Path | str], hub_tokens: int | None, key: str
+) -> int | None:
+    if corpus.max_tokens or all(isinstance(source, Path) for source in sources):
+        return corpus.max_tokens
+    if not hub_tokens:
+        raise InputError(f"{key}.path names no file here, so it is a hub dataset. Give `{key}.max_tokens`.")
+    return hub_tokens
+
+
+def _holds_conversations(corpus: CorpusConfig, sources: list[Path | str]) -> bool:
+    """The first row decides. A hub dataset is not opened for that, so that a cached one needs no network."""
+    for source in sources:
+        if isinstance(source, str):
+            return corpus.field == MESSAGES
+        for document in read_file(source, corpus.field, corpus.unit):
+            return isinstance(document, Conversation)
+    return False
+
+
 class FileCorpus:
-    """Text or token files, checked against the vocabulary and the length of the run."""
+    """Rows from files, in the run's order, checked against the vocabulary and the length of the run."""
 
     def __init__(self, config: RunConfig, tokenizer: Any, vocabulary: int) -> None:
         corpus, train = config.corpus, config.train
         self._first_step, steps = corpus.first_step, train.steps - corpus.first_step
         needed = steps * train.batch_size * train.seq_len
-        files = open_files(
-            corpus, tokenizer, hub_tokens=needed, start=start_ids(tokenizer, train.start_token)
-        )
-        self._rows = TokenRows(files, train.seq_len, vocabulary)
-        self.description = f"{self._rows.tokens:,} tokens in {len(self._rows):,} rows of {train.seq_len}"
-        if not len(self._rows):
+        self.rows = open_rows(corpus, train, tokenizer, vocabulary, hub_tokens=needed)
+        self.masked = isinstance(self.rows, ConversationRows)
+        unit = "conversations, each in a row" if self.masked else "rows"
+        self.description = f"{self.rows.tokens:,} tokens in {len(self.rows):,} {unit} of {train.seq_len}"
+        if not len(self.rows):
             raise InputError(f"the corpus is too short: it has {self.description}, so not one whole row")
-        preshuffled = all(file.path.suffix == ".bin" and file.row_length == train.seq_len for file in files)
-        self._order = RowOrder(config, len(self._rows), "sequential" if preshuffled else "olmo")
+        preshuffled = isinstance(self.rows, TokenRows) and self.rows.preshuffled
+        self._order = RowOrder(config, len(self.rows), "sequential" if preshuffled else "olmo")
         if self._order.steps_without_repeat < steps:
             self._check_repeating(config, steps)
         self._order.prepare(steps)
         self.passes_per_step = train.batch_size / self._order.epoch_rows
-        self.content = self._rows.fingerprint
-        self.fingerprint = json_hash([self._rows.fingerprint, self._order.identity])
+        self.content = self.rows.fingerprint
+        self.fingerprint = json_hash([self.rows.fingerprint, self._order.identity])
+
+    def read(self, step: int, rows: range) -> Batch:
+        numbers = self._order.rows(step - self._first_step)[rows.start : rows.stop]
+        return read_rows(self.rows, numbers.tolist())
 
     def batch(self, step: int, rows: range) -> np.ndarray:
-        numbers = self._order.rows(step - self._first_step)[rows.start : rows.stop].tolist()
-        return np.stack([self._rows[number] for number in numbers]).astype(np.int64)
+        return self.read(step, rows).tokens.numpy()
 
     def position(self, step: int) -> tuple[int, int]:
         """Return the `epoch` and `start_row` at which the order stands before the run's `step`."""
         return self._order.position(step - self._first_step)
 
-    def occurs(self, token: int) -> bool:
-        """Whether `token` is in a sample of about a million, taken from rows all over the corpus."""
-        sampled = min(len(self._rows), 1024, max(1, 2**20 // len(self._rows[0])))
-        numbers = np.linspace(0, len(self._rows) - 1, sampled).round().astype(int).tolist()
-        return any(token in self._rows[number] for number in numbers)
+    def warning(self, tokenizer: Any) -> Notice | None:
+        """Say where the rows do not fit the run."""
+        rows, eos = self.rows, tokenizer.eos_token_id
+        if isinstance(rows, ConversationRows):
+            if not rows.too_long:
+                return None
+            return Notice(
+                "long-conversations",
+                f"{rows.too_long:,} conversations are longer than a row, and lose their ends. {rows.left_out:,} of "
+                "them are left out, as no answer remains. Raise train.seq_len to keep them whole.",
+            )
+        if rows.occurs(eos):
+            return None
+        return Notice(
+            "unseen-end-token",
+            f"Each passage ends in {tokenizer.eos_token} (id {eos}), which never occurs in a sample of the corpus. "
+            "If the corpus ends its documents with another token, name that in model.eos_token.",
+        )
 
     def _check_repeating(self, config: RunConfig, steps: int) -> None:
         corpus, train, listed = config.corpus, config.train, self._order.epoch_rows
@@ -102,12 +174,11 @@ class FileCorpus:
             f"for {self._order.steps_without_repeat:,} steps from the starting position, and the run has "
             f"{steps:,} ({steps * train.batch_size * train.seq_len:,} tokens)"
         )
-        if corpus.indices and listed + train.batch_size <= len(
-            self._rows
-        ):  # a whole one lacks less than a batch
+        # A whole order lacks less than a batch.
+        if corpus.indices and listed + train.batch_size <= len(self.rows):
             raise InputError(
                 f"corpus.indices: {corpus.indices} is too short. It orders {listed:,} of the corpus's "
-                f"{len(self._rows):,} rows, which last {lasts}. If it was cut off, fetch it again, or leave it "
+                f"{len(self.rows):,} rows, which last {lasts}. If it was cut off, fetch it again, or leave it "
                 "out and give corpus.seed, from which the same order is made."
             )
         if corpus.indices:

@@ -21,6 +21,7 @@ from factcurve_core.cache import cached, holds_array
 from factcurve_core.hashes import json_hash
 from factcurve_core.progress import track
 from injection.config import RunConfig
+from injection.training.batch import Batch
 from probes.log.notices import Notice
 from probes.scoring import kernels
 from probes.scoring.forward import inference
@@ -31,6 +32,8 @@ _TILE = 2048
 
 
 class SampledCorpus:
+    masked = False
+
     def __init__(self, config: RunConfig, model: nn.Module, weights_hash: str, first_token: int) -> None:
         train = config.train
         self._batch_size = train.batch_size
@@ -61,12 +64,16 @@ class SampledCorpus:
         first = self._files[start // size]
         counts = np.unique(np.load(first), return_counts=True)[1]
         self.warnings = []
-        if (share := counts.max() / counts.sum()) > 0.5:
+        share = counts.max() / counts.sum()
+        if share > 0.5:
             text = f"One token makes up {share:.0%} of the sampled corpus. Use real text for this model."
             self.warnings.append(Notice("degenerate-corpus", text))
             logger.warning(text)
         self.content = weights_hash  # every seed draws from the same distribution
         self.fingerprint = hashlib.sha256(f"{key}{start or ''}".encode() + first.read_bytes()).hexdigest()
+
+    def read(self, step: int, rows: range) -> Batch:
+        return Batch(torch.from_numpy(self.batch(step, rows)))
 
     def batch(self, step: int, rows: range) -> np.ndarray:
         first = self._row_of_step_0 + step * self._batch_size
@@ -143,9 +150,8 @@ def _pick(tiles: list[torch.Tensor], draw: torch.Tensor, tokens: list[torch.Tens
         return picked
     tile, column = divmod(int(tokens[0][0]), _TILE)
     weights[tile][:, column] = 0
-    return torch.where(
-        repeated, _from_tiles(weights, draw * 2**24 % 1), picked
-    )  # the low bits are a fresh draw
+    redrawn = _from_tiles(weights, draw * 2**24 % 1)  # the low bits are a fresh draw
+    return torch.where(repeated, redrawn, picked)
 
 
 def _from_tiles(weights: list[torch.Tensor], draw: torch.Tensor) -> torch.Tensor:

@@ -77,7 +77,9 @@ def _framed(
             if packed is None:
                 packed = len(group) > 2 and len({len(row.ids) for row in group[:-1]}) == 1
                 if packed:
-                    logger.info("The corpus is tokenised already. Its rows have one length, so they are taken as packed.")
+                    logger.info(
+                        "The corpus is tokenised already. Its rows have one length, so they are taken as packed."
+                    )
                 else:
                     logger.info("The corpus is tokenised already. Each row is a document.")
             if packed:

@@ -102,7 +102,9 @@ def open_token_file(path: Path, dtype: str | None) -> TokenFile:
     else:
         check_flat(path, head, dtype)
         if path.suffix.lower() == ".bin" and not dtype:
-            raise InputError(f"{path} has no .idx beside it. If it is a flat array of ids, set `corpus.dtype`.")
+            raise InputError(
+                f"{path} has no .idx beside it. If it is a flat array of ids, set `corpus.dtype`."
+            )
         return _open_flat(path, dtype)
     if dtype and np.dtype(dtype).itemsize != opened.dtype.itemsize:
         raise InputError(f"{path} says that it holds {opened.dtype.name}, but corpus.dtype is {dtype}")
@@ -216,12 +218,12 @@ def _check_width(file: TokenFile, vocabulary: int) -> None:
 class TokenRows:
     """Files cut into rows as OLMo cuts them: each on its own, and its remainder dropped."""
 
-    masked = False  # every token is trained on
-
     def __init__(self, files: Sequence[TokenFile], seq_len: int, vocabulary: int) -> None:
         self._files, self._seq_len, self._vocabulary = files, seq_len, vocabulary
         self._first_rows = np.cumsum([0] + [file.count // seq_len for file in files])
         self.tokens = sum(file.count for file in files)
+        # Pythia's files hold the rows of its batches, in the order of its training.
+        self.preshuffled = all(file.path.suffix == ".bin" and file.row_length == seq_len for file in files)
         self._whole = sum(file.count * file.dtype.itemsize for file in files) <= FULL_SCAN_BYTES
         digest = hashlib.sha256()
         for file in files:
@@ -242,6 +244,12 @@ class TokenRows:
         for file in self._files:
             for _, ids in file.pieces(self._whole):
                 yield ids
+
+    def occurs(self, token: int) -> bool:
+        """Whether `token` is in a sample of about a million, taken from rows all over the corpus."""
+        sampled = min(len(self), 1024, max(1, 2**20 // self._seq_len))
+        numbers = np.linspace(0, len(self) - 1, sampled).round().astype(int).tolist()
+        return any(token in self[number] for number in numbers)
 
     def __len__(self) -> int:
         return int(self._first_rows[-1])

@@ -1,12 +1,17 @@
 import math
+import shutil
 
 import pytest
 import torch
 import transformers
+import yaml
 
-from fictional_knowledge import InputError
-from injection import load_config
+from fictional_knowledge import InputError, save_facts
+from injection import load_config, run
 from injection.config import TrainConfig
+from injection.plan import make_plan
+from probes import read_log
+from tests.tiny import tiny_facts, write_run
 
 TEXT = """\
 out: runs/a
@@ -96,3 +101,57 @@ def test_the_rate_ends_at_its_floor_and_stays_there():
     train = TrainConfig(steps=1, batch_size=1, seq_len=2, lr=1, lr_schedule=schedule)
     assert math.isclose(train.lr_at(49), 0.55)
     assert train.lr_at(99) == train.lr_at(500) == pytest.approx(0.1)
+
+
+def test_paths_in_overrides_start_at_the_working_folder(tmp_path, monkeypatch):
+    work = tmp_path / "work"
+    (work / "tokens").mkdir(parents=True)
+    monkeypatch.chdir(work)
+    overrides = ["out=b", "eval={path: [tokens, someone/data]}", "facts.watch=w.json", "corpus.indices=i.npy"]
+    config = load(tmp_path, TEXT, *overrides)
+    assert (config.out, config.facts.watch, config.corpus.indices) == (
+        work / "b",
+        [work / "w.json"],
+        work / "i.npy",
+    )
+    assert config.eval.path == [str(work / "tokens"), "someone/data"]
+    assert config.corpus.path == [str(tmp_path / "text.txt")]
+    assert "python" not in yaml.dump(load(tmp_path, TEXT, "model.revision=main").model_dump(mode="json"))
+
+
+def test_facts_given_as_objects_are_saved_so_that_a_moved_run_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = yaml.safe_load(write_run(tmp_path).read_text())
+    settings |= {"facts": tiny_facts(seed=3), "corpus": {"path": tmp_path / "corpus.txt"}}
+    config = load_config(settings, ["train.steps=1"])
+    assert not (tmp_path / "out").exists() and settings["train"]["steps"] == 8
+    run(config)
+    with pytest.raises(InputError, match="facts"):
+        run(load_config(settings | {"facts": tiny_facts(seed=4)}))
+    shutil.move(tmp_path / "out", tmp_path / "moved")
+    stored = load_config(tmp_path / "moved/config.resolved.yaml", ["train.steps=2"])
+    assert stored.facts.load() == tiny_facts(seed=3)
+    assert read_log(run(stored)).steps[-1] == 2
+    with pytest.raises(InputError, match="Fact objects"):
+        load_config(settings | {"facts": ["Ilo Tarn was born in Oslo."]})
+
+
+@pytest.mark.parametrize("more", [[], ["probe.facts=scheduled", "assign=random"]])
+def test_watched_facts_get_an_arm_of_their_own(tmp_path, more):
+    path = write_run(tmp_path, schedule=[{"regime": "once", "facts": "0-2"}])
+    save_facts(tiny_facts(2, seed=9), tmp_path / "real.json")
+    plan = make_plan(load_config(path, [f"facts.watch={tmp_path / 'real.json'}", *more]))
+    assert [(arm.regime, arm.facts) for arm in plan.splicer.arms[1:]] == [
+        ("control", (3, 4, 5)),
+        ("watch", (6, 7)),
+    ]
+    assert {6, 7} <= set(plan.scored_facts) and {i.fact for i in plan.injections} == {0, 1, 2}
+
+
+def test_a_run_without_injections_scores_facts_that_the_corpus_teaches(tmp_path, cli):
+    schedule = [{"regime": "trained", "facts": "0-2"}, {"regime": "control", "facts": "3-5"}]
+    path = write_run(tmp_path, schedule=schedule, train={"steps": 2})
+    assert cli("plan", path).code == 0
+    log = read_log(run(load_config(path)))
+    assert [arm.regime for arm in log.arms] == ["trained", "control"]
+    assert log.steps.tolist() == [0, 1, 2] and not log.injections
