@@ -254,7 +254,9 @@ class RunConfig(ConfigSection):
     def _check_blocks(self) -> Self:
         size = self.assign_block
         for position, arm in enumerate(self.schedule if self.assign == "random" else ()):
-            counts = Counter(fact // size for fact in set(arm.facts) if arm.regime != "watch")
+            counts = Counter(
+                fact // size for fact in set(arm.facts) if arm.regime not in ("watch", "trained")
+            )
             if partial := [block * size for block, count in counts.items() if count < size]:
                 raise ValueError(
                     f"assign_block deals {size} facts together, but schedule.{position} has only some of "

@@ -5,6 +5,7 @@ needs no `{% generation %}` markers, and works where a template rewrites earlier
 """
 
 import bisect
+import re
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 _PLACEHOLDER = {"role": "assistant", "content": "\ue000answer\ue000"}  # a private-use character at each end
 # Some templates print today's date, which would give a run other tokens when it resumes.
 _DATE = datetime(2024, 7, 26)
+_ASKS_THE_DATE = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 
 Message = dict[str, Any]
 
@@ -30,6 +32,9 @@ class Rendered(NamedTuple):
 class ChatTemplate:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
+        self._template = _ASKS_THE_DATE.sub(
+            lambda call: repr(_DATE.strftime(call[2])), tokenizer.get_chat_template()
+        )
         question, place = [{"role": "user", "content": "Why?"}], "a question and its answer"
         prompt = self._apply(question, place, prompt=True)
         self._has_prompt = prompt != self._apply(question, place)
@@ -80,7 +85,7 @@ class ChatTemplate:
     def _apply(self, messages: list[Message], place: str, prompt: bool = False) -> str:
         try:
             text = self._tokenizer.apply_chat_template(
-                messages, add_generation_prompt=prompt, tokenize=False, strftime_now=_DATE.strftime
+                messages, add_generation_prompt=prompt, tokenize=False, chat_template=self._template
             )
         except Exception as error:  # a template raises what it likes
             raise InputError(f"the tokenizer's chat template refuses {place}: {error!s:.300}") from error

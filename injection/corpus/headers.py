@@ -25,6 +25,7 @@ _OTHER_FORMATS = {
     rb"\x1f\x8b\x08[\0-\x1f]|BZh[1-9]1AY&SY|\xfd7zXZ\0|\x5d\0\0..\xff{8}": "compressed",
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18|\x04\x22\x4d\x18|\xff\x06\0\0sNaPpY": "compressed",
     rb"\x80[\x04\x05](\x95.{4}\0{4}|[\]}]\x94)|\x80[\x02\x03]([\]}]q\0|c[\w.]+\n|\x8a\x0al\xfc)": "a pickle",
+    rb"[\]}]q\0\(|c[\w.]{3,}\n\w+\n": "a pickle",  # of the protocols 0 and 1
     rb"(.{512})?\x89HDF\r\n": "an HDF5 file",
     rb'.{4}\0{4}\{\s*"\w': "a safetensors file",
     rb"PAR1|ARROW1|\xff{4}.{2}\0\0\x10\0\0\0": "a Parquet or Arrow file",

@@ -25,7 +25,10 @@ CHAT = [
     {"role": "user", "content": "lono"},
     {"role": "assistant", "content": "é 1\nmiva"},
 ]
-MARKED = "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|end|>{% endgeneration %}{% else %}{{ m.content }}<|end|>{% endif %}"
+MARKED = (
+    "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|end|>{% endgeneration %}"
+    "{% else %}{{ m.content }}<|end|>{% endif %}{{ '' }}"
+)
 TEMPLATES = {  # the template, and how an answer is trained on
     "ChatML": (TEMPLATE, "{}" + END),
     "with markers": (TEMPLATE.replace("{{ m.content }}<|end|>", MARKED), "{}" + END),

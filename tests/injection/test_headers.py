@@ -145,12 +145,10 @@ def test_flat_files_are_not_mistaken_for_other_formats(tmp_path):
 
 
 def test_a_run_that_trained_on_a_header_does_not_go_on_with_other_rows(tmp_path, monkeypatch):
-    (tmp_path / "chunk-0-0.bin").write_bytes(chunk([IDS.astype("<i4").tobytes()]))
-    (tmp_path / "index.json").write_bytes(INDEX)
+    (tmp_path / "chunk-0-0.bin").write_bytes(chunk([IDS[:500].astype("<i4").tobytes()]))
+    (tmp_path / "index.json").write_bytes(INDEX.replace(b"4000", b"500"))
     corpus = {"path": ["chunk-0-0.bin"], "dtype": "int32"}
-    path = write_run(
-        tmp_path, architecture_settings={"vocab_size": 16_100}, corpus=corpus, train={"steps": 1}
-    )
+    path = write_run(tmp_path, architecture_settings={"vocab_size": 2048}, corpus=corpus, train={"steps": 1})
     with monkeypatch.context() as patch:
         patch.setattr(token_files, "read_header", lambda *_: None)
         patch.setattr(token_files, "check_flat", lambda *_: None)
