@@ -1,5 +1,6 @@
 """The held-out loss of a run, as one of its measurements."""
 
+import glob
 from functools import cache
 from typing import Any
 
@@ -83,6 +84,13 @@ def check_held_out(config: RunConfig, rows: Batch, corpus: FileCorpus, eos: int)
     if share < 0.01:
         return None
     return Notice("eval-not-held-out", f"{share:.0%} of the held-out text also occurs in the corpus.")
+
+
+def check_unseen_by(parent: RunConfig, config: RunConfig) -> None:
+    """Refuse a branch's held-out file if its parent trained on it, as far as the parent's files still exist."""
+    present = [path for path in parent.corpus.path if glob.glob(path, recursive=True)]
+    trained = parent.corpus.model_copy(update={"path": present})
+    overlap.check_no_shared_file(_as_corpus(config), trained, "eval", "the parent's corpus")
 
 
 def _shared(rows: Batch, trained: TokenRows | ConversationRows, eos: int) -> float:

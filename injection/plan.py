@@ -16,7 +16,7 @@ from injection.branching import check_branch, corpus_stretches, history, most_pa
 from injection.config import RunConfig
 from injection.corpus.files import FileCorpus
 from injection.costs import Costs, estimate_costs, repeated_corpus_warning
-from injection.evaluation import check_held_out, file_rows
+from injection.evaluation import check_held_out, check_unseen_by, file_rows
 from injection.folder import LOG, earlier_folder, stored_meta
 from injection.models import resolve_model
 from injection.schedule import format_numbers
@@ -97,9 +97,9 @@ def make_plan(config: RunConfig, ranks: int | None = None) -> Plan:
 
     held_out = file_rows(config, tokenizer, architecture.vocab_size)
     config = positioned(config, tokenizer, architecture.vocab_size)
+    _check_parents_corpus(config, tokenizer, architecture.vocab_size)
     corpus, corpus_warnings = None, []
     if config.corpus.source == "files":
-        _check_parents_corpus(config, tokenizer, architecture.vocab_size)
         corpus = FileCorpus(config, tokenizer, architecture.vocab_size)
         corpus_warnings.append(corpus.warning(tokenizer))
         if held_out is not None:
@@ -131,11 +131,16 @@ def make_plan(config: RunConfig, ranks: int | None = None) -> Plan:
 
 
 def _check_parents_corpus(config: RunConfig, tokenizer: Any, vocabulary: int) -> None:
-    """A new branch that names its parent's corpus means the parent's rows, and not whatever the files give now."""
-    if not config.branch or (config.out / LOG).exists() or config.corpus.first_step < config.branch.step:
+    """Check a new branch against the corpus that its parent was trained on."""
+    if not config.branch or (config.out / LOG).exists():
         return
     meta = stored_meta(config.branch.run)
     parent = validate(RunConfig, meta["config"], str(config.branch.run), Path())
+    if config.eval:
+        check_unseen_by(parent, config)
+    if config.corpus.source == "model" or config.corpus.first_step < config.branch.step:
+        return
+    # The branch is about to start a corpus anew. If it names the parent's, it means the parent's rows.
     reading = {"path", "field", "split", "name", "unit"}
     if config.corpus.model_dump(include=reading) != parent.corpus.model_dump(include=reading):
         return

@@ -32,6 +32,7 @@ class Splicer:
     Args:
         schedule: the arms, as in a config's `schedule`, or the path of a YAML file that holds them.
         batch_size: the rows of one optimizer step, over all ranks and accumulated micro-batches.
+            A schedule that injects nothing needs neither this nor `seq_len`.
         steps: the length of the run, if known. Later injections are left out, and counted in `left_out`.
         start_token: begin each passage with a start token; by default, if the tokenizer begins texts with one.
         from_step: injections before it are only history, and are given no row.
@@ -44,8 +45,8 @@ class Splicer:
         tokenizer: Any,
         schedule: Sequence[ArmConfig | Mapping[str, Any]] | str | Path,
         *,
-        batch_size: int,
-        seq_len: int,
+        batch_size: int = 0,
+        seq_len: int = 0,
         steps: int | None = None,
         start_token: bool | None = None,
         from_step: int = 0,
@@ -56,6 +57,8 @@ class Splicer:
         self.facts, self.tokenizer, self.batch_size, self.seq_len = facts, tokenizer, batch_size, seq_len
         self.schedule = as_schedule(schedule)
         self.arms, self._planned = expand_schedule(self.schedule, len(facts), facts)
+        if self._planned and min(batch_size, seq_len) < 1:
+            raise InputError("the schedule injects passages, so the Splicer needs batch_size and seq_len")
         _check_paraphrases(facts, self._planned)
         self._due = [injection for injection in self._planned if steps is None or injection.step < steps]
         self.left_out, self._from_step = len(self._planned) - len(self._due), from_step

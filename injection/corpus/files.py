@@ -145,6 +145,13 @@ class FileCorpus:
     def batch(self, step: int, rows: range) -> np.ndarray:
         return self.read(step, rows).tokens.numpy()
 
+    def batches(self, steps: range) -> np.ndarray:
+        """Return the rows of these steps as (steps * batch_size, seq_len), in an integer type that holds them."""
+        numbers = np.concatenate([self._order.rows(step - self._first_step) for step in steps])
+        if isinstance(self.rows, ConversationRows):
+            return self.rows.batch(numbers).tokens.numpy()
+        return self.rows.take(numbers)
+
     def position(self, step: int) -> tuple[int, int]:
         """Return the `epoch` and `start_row` at which the order stands before the run's `step`."""
         return self._order.position(step - self._first_step)

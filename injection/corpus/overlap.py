@@ -34,7 +34,7 @@ def check_no_shared_file(held_out: CorpusConfig, corpus: CorpusConfig, key: str,
             alias = "" if str(twins[0]) == str(source) else f", as {twins[0]}"
             raise InputError(
                 f"{key}.path: {source} is to be held out, but {corpus_key}.path reads it too{alias}. "
-                f"Move it away, or name the files of {corpus_key}.path one by one or with a narrower glob."
+                f"Hold out other text, or keep it out of {corpus_key}.path, as with a narrower glob."
             )
 
 

@@ -260,3 +260,17 @@ class TokenRows:
         ids = self._files[number].read(start, self._seq_len)
         check_ids(ids, start, self._files[number], self._vocabulary)
         return ids
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        """Return (rows, seq_len). Rows that follow one another in a file are read at once."""
+        rows = rows.astype(np.int64)
+        files = np.searchsorted(self._first_rows, rows, "right") - 1
+        breaks = np.flatnonzero((np.diff(rows) != 1) | (np.diff(files) != 0)) + 1
+        parts = []
+        for first, end in zip([0, *breaks], [*breaks, len(rows)], strict=True):
+            file = self._files[files[first]]
+            start = int(rows[first] - self._first_rows[files[first]]) * self._seq_len
+            parts.append(file.read(start, int(end - first) * self._seq_len))
+            check_ids(parts[-1], start, file, self._vocabulary)
+        ids = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return ids.reshape(len(rows), self._seq_len)

@@ -177,10 +177,10 @@ def test_subsets_by_their_folder_and_by_the_dataset_card(tmp_path):
 @pytest.mark.parametrize("dtype", ["uint16", "uint32"])
 def test_ids_under_an_unknown_suffix_are_not_text(tmp_path, dtype):
     values = (ids(500, 200) + 33).tolist()  # valid as UTF-16 and as UTF-32
-    flat(tmp_path / "a.ds", values, dtype)
+    flat(tmp_path / "a.tokens", values, dtype)
     with pytest.raises(InputError, match=r"binary, not text.*set `dtype`"):
-        stream(tmp_path, "a.ds")
-    assert stream(tmp_path, "a.ds", dtype=dtype) == values
-    (tmp_path / "a.npy.gz").write_bytes(gzip.compress((tmp_path / "a.ds").read_bytes()))
+        stream(tmp_path, "a.tokens")
+    assert stream(tmp_path, "a.tokens", dtype=dtype) == values
+    (tmp_path / "a.npy.gz").write_bytes(gzip.compress((tmp_path / "a.tokens").read_bytes()))
     with pytest.raises(InputError, match="Unpack it"):
         stream(tmp_path, "a.npy.gz")

@@ -65,6 +65,14 @@ def test_a_run_that_began_with_a_leak_goes_on_and_says_so(config, tmp_path, monk
     assert "eval-not-held-out" in [n.code for n in make_plan(load_config(config, ["train.steps=2"])).notices]
 
 
+def test_a_branch_cannot_hold_out_what_its_parent_trained_on(config, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run(load_config(config))
+    branch = ["branch={run: out, step: 1}", "train.steps=2", "corpus={path: held.txt}", "eval={path: data}"]
+    with pytest.raises(InputError, match="the parent's corpus"):
+        make_plan(load_config(config, [*branch, "out=branch"]))
+
+
 @pytest.mark.parametrize("share", [0, 0.3, 1])
 def test_the_share_of_copied_ids_is_found_at_any_alignment_without_end_tokens(share):
     rng = np.random.default_rng(0)

@@ -105,8 +105,8 @@ def test_a_corpus_that_begins_at_a_later_step(tmp_path):
     np.arange(1, 161, dtype="u2").tofile(path := tmp_path / "a.npy")
     corpus = FileCorpus(settings(path=str(path), order="sequential", steps=103, first_step=100), None, 300)
     assert corpus.batch(101, range(4))[:, 0].tolist() == [33, 41, 49, 57]
-    assert (corpus.position(102), corpus.passes) == ((0, 8), 12 / 20)
-    assert corpus.occurs(160) and not corpus.occurs(0)
+    assert (corpus.position(102), corpus.passes_per_step) == ((0, 8), 4 / 20)
+    assert corpus.rows.occurs(160) and not corpus.rows.occurs(0)
 
 
 def test_long_orders_are_shuffled_when_the_corpus_is_opened(tmp_path, monkeypatch):
