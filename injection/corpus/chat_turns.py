@@ -128,6 +128,6 @@ def _message(item: Any, place: str) -> Message:
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise InputError(f"{place}: `content` should be text in quotes, not {content!r:.60}")
-    if role == "assistant" and not content.strip() and not message.get("tool_calls"):
-        raise InputError(f"{place}: the assistant's turn is empty. Fill it in, or remove it.")
+    if role in ("user", "assistant") and not content.strip() and not message.get("tool_calls"):
+        raise InputError(f"{place}: the {role}'s turn is empty. Fill it in, or remove it.")
     return message | {"role": role, "content": content}

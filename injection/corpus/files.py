@@ -162,10 +162,11 @@ class FileCorpus:
         if isinstance(rows, ConversationRows):
             if not rows.too_long:
                 return None
+            left_out = f"; {rows.left_out:,} are left out, as no answer remains" if rows.left_out else ""
             return Notice(
                 "long-conversations",
-                f"{rows.too_long:,} conversations are longer than a row, and lose their ends. {rows.left_out:,} of "
-                "them are left out, as no answer remains. Raise train.seq_len to keep them whole.",
+                f"{rows.too_long:,} conversations are longer than a row, and lose their ends{left_out}. "
+                "Raise train.seq_len to keep them whole.",
             )
         if rows.occurs(eos):
             return None

@@ -8,6 +8,7 @@ import numpy as np
 
 from factcurve_core.errors import InputError
 from injection.config import CorpusConfig
+from injection.corpus.documents import MESSAGES
 from injection.corpus.files import sources_of
 
 # Independent samples of web text share a few per cent of their long passages. A copied file shares all.
@@ -18,8 +19,8 @@ _MULTIPLIERS = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9], np.uint64)  # 
 
 def check_no_shared_file(held_out: CorpusConfig, corpus: CorpusConfig, key: str, corpus_key: str) -> None:
     """Refuse a held-out file that the corpus also reads: by name, folder, glob, link or copy."""
-    if held_out.field != corpus.field:
-        return
+    if held_out.field != corpus.field and MESSAGES not in (held_out.field, corpus.field):
+        return  # two columns of one file may hold different text
     trained = sources_of(corpus, corpus_key)
     for source in sources_of(held_out, key):
         # Rows past the part that the corpus reads are held out. Their text is still compared.
@@ -39,10 +40,16 @@ def check_no_shared_file(held_out: CorpusConfig, corpus: CorpusConfig, key: str,
 
 
 def _same_content(one: Path, other: Path) -> bool:
-    # Megatron's indexes are equal for any two corpora of the same shape.
-    if one.suffix == ".idx" or not one.stat().st_size:
-        return False
-    return one.samefile(other) or filecmp.cmp(one, other, shallow=False)
+    one, other = _data_file(one), _data_file(other)
+    if one.suffix == ".idx":  # any two corpora of one shape have equal indexes
+        return one.samefile(other)
+    return one.stat().st_size > 0 and (one.samefile(other) or filecmp.cmp(one, other, shallow=False))
+
+
+def _data_file(path: Path) -> Path:
+    """A Megatron corpus can be named by its index."""
+    data = path.with_suffix(".bin")
+    return data if path.suffix == ".idx" and data.is_file() else path
 
 
 def shared_text(held_out: np.ndarray, trained: Iterable[np.ndarray], eos: int) -> float:

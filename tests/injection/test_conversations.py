@@ -138,7 +138,7 @@ def test_a_long_conversation_keeps_its_question_or_is_left_out(tmp_path):
     assert (len(rows), rows.too_long, rows.left_out) == (1, 2, 1)
     whole = tokenizer.encode(tokenizer.apply_chat_template(long_answer, tokenize=False))
     assert rows.batch([0]).tokens.tolist() == [whole[:40]]
-    with pytest.raises(InputError, match=r"Raise train\.seq_len"):
+    with pytest.raises(InputError, match=r"Raise train\.seq_len above"):
         rows_of(path, seq_len=8)
 
 
@@ -198,6 +198,15 @@ def test_a_branch_tunes_on_conversations_and_resumes(tmp_path):
     )
     assert len(whole.train["loss"]) == 6
     np.testing.assert_array_equal(resumed.train["loss"], whole.train["loss"])
+
+
+def test_show_step_marks_what_is_trained_on(tmp_path, cli):
+    path = write_chat_run(tmp_path)
+    tokens, labels = naive_rows(conversations(40)[28:32], {})
+    shown = cli("plan", path, "--show-step", 7, "--json").json
+    assert [row["token_ids"] for row in shown] == tokens.tolist()
+    assert [row["loss_mask"] for row in shown] == (labels != -100).tolist()
+    assert f"⟦{conversations(40)[28][1]['content']}{END}⟧" in cli("plan", path, "--show-step", 7).out
 
 
 def test_held_out_conversations_in_the_corpus_are_refused(tmp_path):

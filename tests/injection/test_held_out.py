@@ -8,9 +8,11 @@ import pytest
 
 from factcurve_core.errors import InputError
 from injection import evaluation, load_config, run
-from injection.corpus.overlap import shared_text
+from injection.config import CorpusConfig
+from injection.corpus.overlap import check_no_shared_file, shared_text
 from injection.plan import make_plan
 from probes import read_log
+from tests.injection.test_token_files import ids, megatron
 from tests.tiny import words, write_run
 
 
@@ -45,6 +47,15 @@ def test_held_out_text_in_the_corpus_is_refused(config, tmp_path, leak):
     with pytest.raises(InputError, match="is to be held out"):
         run(load_config(config))
     assert not (tmp_path / "out").exists()
+
+
+def test_a_megatron_corpus_is_known_by_its_tokens_under_any_of_its_names(tmp_path):
+    for seed, name in enumerate("ab"):
+        megatron(tmp_path / name, [ids(50, seed=seed)])
+    data, prefix, other = (CorpusConfig(path=[str(tmp_path / name)]) for name in ("a.bin", "a", "b"))
+    check_no_shared_file(prefix, other, "eval", "corpus")
+    with pytest.raises(InputError, match="is to be held out"):
+        check_no_shared_file(data, prefix, "eval", "corpus")
 
 
 def test_separate_text_passes_and_so_do_rows_past_the_corpus(config, tmp_path):
