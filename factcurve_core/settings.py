@@ -9,11 +9,12 @@ from typing import Annotated, Any, TypeVar
 
 import yaml
 from pydantic import (
-    AfterValidator,
     BaseModel,
     ConfigDict,
     ValidationError,
     ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     field_validator,
     model_validator,
 )
@@ -69,23 +70,40 @@ def _numbers_in(value: Any) -> Iterator[float]:
             yield from _numbers_in(item)
 
 
-def base_folder(info: ValidationInfo) -> Path:
-    """Return the folder that relative paths start from: that of the config file."""
+class _Override(str):
+    """Text that was given with `--set`, and not in the config file."""
+
+
+yaml.SafeDumper.add_representer(_Override, yaml.SafeDumper.represent_str)
+
+
+def _base_folder(given: Any, info: ValidationInfo) -> Path:
+    """A relative path starts at the config file's folder, or at the working folder if it came from `--set`."""
+    if isinstance(given, _Override):
+        return Path.cwd()
     return (info.context or {}).get("base", Path.cwd())
 
 
-def _absolute(path: Path, info: ValidationInfo) -> Path:
-    return Path(os.path.abspath(base_folder(info) / path.expanduser()))
+def _joined(path: Path, base: Path) -> Path:
+    return Path(os.path.abspath(base / path.expanduser()))
 
 
-def _local_if_present(name: str, info: ValidationInfo) -> str:
+def _absolute(given: Any, parse: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Path:
+    return _joined(parse(given), _base_folder(given, info))
+
+
+def _local_if_present(given: Any, parse: ValidatorFunctionWrapHandler, info: ValidationInfo) -> str:
+    base = _base_folder(given, info)
+    if isinstance(given, Path):
+        return str(_joined(given, base))
+    name = parse(given)
     if name.startswith(("http://", "https://", "s3://", "gs://", "r2://", "weka://")):
         raise ValueError(f"{name} is a URL. Download it, and give the local path.")
-    return name if is_hub_id(name, base_folder(info)) else str(_absolute(Path(name), info))
+    return name if is_hub_id(name, base) else str(_joined(Path(name), base))
 
 
-LocalPath = Annotated[Path, AfterValidator(_absolute)]
-PathOrHubId = Annotated[str, AfterValidator(_local_if_present)]
+LocalPath = Annotated[Path, WrapValidator(_absolute)]
+PathOrHubId = Annotated[str, WrapValidator(_local_if_present)]
 S = TypeVar("S", bound=ConfigSection)
 
 
@@ -148,6 +166,14 @@ def read_yaml(path: Path) -> Any:
     return parse_yaml(read_text(path, MAX_BYTES), str(path))
 
 
+def _marked(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _marked(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_marked(item) for item in value]
+    return _Override(value) if isinstance(value, str) else value
+
+
 def apply_override(values: dict, override: str) -> None:
     """Apply one `a.b=value` in place. A number in the path picks an item of a list."""
     dotted, equals, text = override.partition("=")
@@ -165,7 +191,7 @@ def apply_override(values: dict, override: str) -> None:
         else:
             raise InputError(f"--set {override}: '{'.'.join(keys[: depth - 1])}' has no item '{word}'")
         if depth == len(keys):
-            node[key] = parse_yaml(text, f"--set {override}")
+            node[key] = _marked(parse_yaml(text, f"--set {override}"))
         else:  # a copy, since a YAML alias may share this node with another key
             child = node[key]
             node[key] = {} if child is None else child.copy() if isinstance(child, dict | list) else child

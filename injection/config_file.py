@@ -9,8 +9,8 @@ from factcurve_core.errors import InputError
 from factcurve_core.settings import ConfigSection, LocalPath, apply_override, read_settings, validate
 from fictional_knowledge.schema import Fact
 from injection.config import BranchConfig, ModelConfig, RunConfig
-from injection.conventions import as_begun
 from injection.folder import CONFIG, LOG, stored_meta
+from injection.resuming import with_stored_settings
 
 _OBJECTS = "/facts given as objects"  # stands for `facts.path` until `out` is known
 
@@ -57,10 +57,7 @@ def _completed(values: dict[str, Any], path: str, base: Path, out: str | Path | 
 
         values = inherit_settings(Path(model.name), values, base)
     config = validate(RunConfig, values, path, base)
-    for folder in (config.out, *([config.branch.run] if config.branch else [])):
-        if meta := stored_meta(folder):
-            return as_begun(config, {"model": {}} | given, meta, folder)
-    return config
+    return with_stored_settings(config, given.get("model", {}))
 
 
 def own_folder(path: Path) -> list[str]:

@@ -121,6 +121,7 @@ def make_plan(config: RunConfig, ranks: int | None = None) -> Plan:
         _precision_warning(config),
         *corpus_warnings,
         *convention_warnings(architecture),
+        *source.pretraining_notices(config),
         *costs.warnings,
         repeated_corpus_warning(passes),
     ]

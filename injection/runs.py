@@ -66,6 +66,7 @@ def run(
         config, identity = plan.config, resuming.run_identity(plan)
         first(partial(resuming.check_may_go_on, plan, identity))
         first(lock)
+        first(config.facts.save_objects)
         for warning in plan.warnings:
             logger.warning(warning)
         if device.type == "cpu" and config.train.precision == "bf16":
@@ -99,17 +100,22 @@ def run(
         else:
             parts.prepare_optimizer()
         probe_logger.start(position.start)
-        first(
-            lambda: write_text(
-                config.out / CONFIG, yaml.safe_dump(meta["config"] | {"out": "."}, sort_keys=False)
-            )
-        )
+        first(partial(_write_config, config.out, meta["config"]))
         hooks = [
             Logging(probe_logger, partial(_log_update, probe_logger)),
             Checkpointing(parts.engine, config.out / CHECKPOINTS, keep_last=True, protected=protected),
         ]
         train(parts.engine, parts.batch, hooks, seed=config.seed, start=position.start, title="Training")
     return path
+
+
+def _write_config(out: Path, settings: dict[str, Any]) -> None:
+    """Name the folder, and facts that lie in it, by relative paths, so that the folder can be moved."""
+    settings = settings | {"out": "."}
+    facts = Path(settings["facts"]["path"])
+    if facts.parent == out:
+        settings["facts"] = settings["facts"] | {"path": facts.name}
+    write_text(out / CONFIG, yaml.safe_dump(settings, sort_keys=False))
 
 
 def _log_update(probe_logger: ProbeLogger, update: Update) -> str:

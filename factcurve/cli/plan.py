@@ -205,17 +205,35 @@ def _show_plan(made: "Plan") -> None:
 
 
 def _show_batch(made: "Plan", step: int, as_json: bool) -> None:
-    splicer, rows = made.splicer, []
-    for row, ids in enumerate(made.batch(step).tolist()):
+    splicer, batch, rows = made.splicer, made.masked_batch(step), []
+    for row, ids in enumerate(batch.tokens.tolist()):
         here = [injection for injection in splicer.planned(step) if injection.row == row]
+        mask = None if batch.targets is None else batch.targets[row].tolist()
         if as_json:
             rows.append({"step": step, "row": row, "facts": [i.fact for i in here], "token_ids": ids})
+            if mask:
+                rows[-1]["loss_mask"] = mask
             continue
         say(f"── step {step}, row {row}")
         for injection in here:
             wording = f"paraphrase {injection.variant}" if injection.variant else "passage"
             text, ids = splicer.tokenizer.decode(ids[: injection.tokens]), ids[injection.tokens :]
             say(f">>> injected: fact {injection.fact}, {wording}\n{text}\n<<<")
-        say(splicer.tokenizer.decode(ids))
+        if mask:
+            say(_with_trained_marked(splicer.tokenizer, ids, mask[len(mask) - len(ids) :]))
+        else:
+            say(splicer.tokenizer.decode(ids))
     if as_json:
         print_json(rows)
+
+
+def _with_trained_marked(tokenizer: Any, ids: list[int], mask: list[bool]) -> str:
+    """Put ⟦ ⟧ around what is trained on, and leave out the padding."""
+    text = ""
+    for trained, pairs in itertools.groupby(zip(mask, ids, strict=True), lambda pair: pair[0]):
+        part = tokenizer.decode([token for _, token in pairs])
+        text += f"⟦{part}⟧" if trained else part
+    padded = tokenizer.eos_token
+    while text.endswith(padded):
+        text = text.removesuffix(padded)
+    return text

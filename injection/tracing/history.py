@@ -29,6 +29,7 @@ _INHERITED = (
 # The run's warnings that hold for any probes. The others are about its own probes and scoring.
 _ABOUT_TRAINING = (
     *("repeated-corpus", "degenerate-corpus", "unseen-end-token", "eval-not-held-out"),
+    "long-conversations",
     *("places-in-file-order", "controls-not-dealt", "unlike-pretraining"),
 )
 

@@ -66,7 +66,8 @@ def test_a_later_schedule_gives_the_run_that_had_it_all_along(parent, tmp_path):
     np.testing.assert_array_equal(ours.logprob[np.isin(ours.steps, plain.steps)], plain.logprob)
 
 
-def test_another_batch_size_reads_on_and_another_corpus_begins(parent, tmp_path):
+def test_another_batch_size_reads_on_and_another_corpus_begins(parent, tmp_path, monkeypatch):
+    monkeypatch.chdir(parent.parent)
     stream = background(load_config(parent, ["train.steps=12"]), range(12))
     larger = branch(parent, tmp_path / "b", "train.batch_size=6", "train.lr=0.001")
     np.testing.assert_array_equal(background(larger, range(3, 8)), stream[12:42])
@@ -104,6 +105,7 @@ def test_a_sampled_corpus_reads_on_too(tmp_path):
 
 
 def test_a_sweep_varies_branches(parent, tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(parent.parent)
     monkeypatch.setattr("analysis.report.drawing.chart_figure", lambda _: Figure((1, 1)))
     found = cli(
         "sweep", parent, "--set", "branch.run=out", "--grid", "branch.step=3,6", "--out", tmp_path, "--json"
@@ -127,7 +129,8 @@ def test_a_sweep_varies_branches(parent, tmp_path, cli, monkeypatch):
         ("train.seq_len=64", "train.seq_len"),
     ],
 )
-def test_a_branch_that_cannot_continue_the_log_is_refused(parent, tmp_path, override, message):
+def test_a_branch_that_cannot_continue_the_log_is_refused(parent, tmp_path, override, message, monkeypatch):
+    monkeypatch.chdir(parent.parent)
     with pytest.raises(InputError, match=message):
         run(branch(parent, tmp_path / "b", override))
     assert not (tmp_path / "b").exists()

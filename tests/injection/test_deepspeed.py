@@ -20,6 +20,7 @@ from injection.training.deepspeed import deepspeed_settings, import_deepspeed
 from probes import ProbeScorer
 from probes.log.hdf5 import read_hdf5
 from tests.injection import ranks
+from tests.injection.chats import write_chat_run
 from tests.logs import assert_same_log
 from tests.tiny import tiny_facts, write_run
 
@@ -35,6 +36,7 @@ CASES = {  # name: the run, the ZeRO stage, more settings
     "3-uneven": ("neox", 3, ["train.micro_batch_size=2", "probe.batch_tokens=200"]),
     "3-recomputed": ("tied", 3, ["train.activation_checkpointing=true"]),
     "3-one-probe": ("lone", 3, ["engine.config=null"]),  # and DeepSpeed's own sizes
+    "3-conversations": ("chat", 3, ["train.micro_batch_size=2"]),
     "3-experts": ("moe", 3, ["train.micro_batch_size=2"]),
 }
 BF16 = ["train.precision=bf16", "train.micro_batch_size=2"]
@@ -66,8 +68,12 @@ def launch(*arguments, launcher=TORCHRUN, **environment):
 
 def settings(folder, which, out, stage, *overrides):
     engine = {"name": "deepspeed", "zero_stage": stage, "timeout_minutes": 7}
-    engine |= {"config": "../sharded.json"} if stage == 3 else {}
-    return [str(folder / which / "run.yaml"), [f"out=../{out}", f"engine={json.dumps(engine)}", *overrides]]
+    engine |= {"config": str(folder / "sharded.json")} if stage == 3 else {}
+    overrides = [override.replace("../", f"{folder}/") for override in overrides]
+    return [
+        str(folder / which / "run.yaml"),
+        [f"out={folder / out}", f"engine={json.dumps(engine)}", *overrides],
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +87,7 @@ def folder(tmp_path_factory):
     short = TRAIN | {"steps": 2}
     for config in (
         write_run(folder / "neox", train=TRAIN),
+        write_chat_run(folder / "chat", short),
         write_run(folder / "tied", "gemma2", train=short),
         write_run(folder / "lone", facts=lone, train=short),
         write_run(folder / "moe", "olmoe", architecture_settings=MOE, train=short),
@@ -93,7 +100,7 @@ def folder(tmp_path_factory):
     }
     (folder / "ds.json").write_text(json.dumps(own), encoding="utf-8-sig")
     (folder / "sharded.json").write_text(json.dumps({"zero_optimization": SHARDED}))
-    ranks.train(load_config(folder / "neox/run.yaml", ["out=../from-one", "train.steps=3"]))
+    ranks.train(load_config(folder / "neox/run.yaml", ["train.steps=3"], out=folder / "from-one"))
     job = partial(settings, folder)
     runs = [job(which, name, stage, *more) for name, (which, stage, more) in CASES.items()]
     runs += [job("neox", "from-one", 3), job("neox", "to-one", 2, "train.steps=3")]
@@ -164,7 +171,7 @@ def test_doctor_runs_under_a_launcher(folder):
 
 @needs_deepspeed
 def test_a_run_goes_on_with_another_number_of_ranks(folder):
-    ranks.train(load_config(folder / "neox/run.yaml", ["out=../to-one"]))
+    ranks.train(load_config(folder / "neox/run.yaml", out=folder / "to-one"))
     for name in ("from-one", "to-one"):
         assert_same_log(folder / name / "log.h5", folder / "neox/out/log.h5", atol=1e-3, without=EXTENDED)
 

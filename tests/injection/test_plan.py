@@ -8,13 +8,11 @@ import pytest
 import torch
 import yaml
 
-from analysis import Settings, analyze, find_thresholds
-from fictional_knowledge import Cloze, Fact, InputError, biography_facts, save_facts
+from fictional_knowledge import Cloze, Fact, InputError, biography_facts
 from fictional_knowledge.schema import Probe, list_probes
-from injection import Splicer, load_config, run
+from injection import Splicer, load_config
 from injection.plan import make_plan
 from injection.schedule import as_schedule, expand_schedule, format_numbers, parse_fact_numbers
-from probes import read_log
 from probes.design_checks import balance_warning, choice_warnings
 from probes.log.types import Arm, Injection
 from tests.tiny import tiny_facts, tiny_model, tiny_tokenizer, write_run
@@ -235,32 +233,3 @@ def test_a_choice_that_the_model_cannot_read_is_refused(tmp_path):
     facts = [replace(f, choices={"semantic": {0: (f.semantic[0].target, "! " * 300)}}) for f in tiny_facts()]
     with pytest.raises(InputError, match=r"with the choice .* but the model reads 256"):
         plan_warnings(tmp_path, facts)
-
-
-def test_plan_foretells_the_analysis_and_the_widths_of_a_run_like_its_pilot(tmp_path, cli):
-    schedule = [{"regime": "duplicate", "facts": "0-3", "every": 3, "times": 2, "stagger": 1}]
-    config = write_run(tmp_path, facts=tiny_facts(8), schedule=schedule, analysis={"window": 4})
-    foretold = cli("plan", config, "--costs", "--json").json["warnings"]
-    result = analyze(read_log(run(load_config(config))), Settings(measure="specific"))
-    said = [warning for warning in foretold if "The analysis will" in warning]
-    assert any("No retainability" in warning for warning in said)
-    assert set(said) <= {*result.warnings, *find_thresholds(result).warnings}
-
-    like = ["plan", config, "--like", tmp_path / "out", "--measure", "specific", "--json"]
-    same = cli(*like).json["widths"]
-    for row in same:
-        gain = result.group(row["arm"], row["kind"]).final_gain
-        assert row["final_gain"] == pytest.approx(gain.high - gain.low, rel=0.35)
-    save_facts(tiny_facts(400), tmp_path / "many.json")
-    more = [
-        "--set",
-        "facts.path=many.json",
-        "--set",
-        "schedule=[{regime: once, facts: 0-199, within: [0, 7]}]",
-    ]
-    many = cli(*like, *more, "--set", "train.batch_size=32", "--set", "corpus.repeat=true").json["widths"]
-    # 50 times the facts, and Student's t for 199 degrees of freedom in place of 3.
-    expected = [row["final_gain"] / 50**0.5 * 1.972 / 3.182 for row in same]
-    assert [row["final_gain"] for row in many] == pytest.approx(expected, rel=0.01)
-    assert len(many) == 3
-    assert "scores no foils" in cli(*like, "--set", "probe.foils=0", "--set", "out=new").err

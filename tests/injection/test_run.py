@@ -184,7 +184,8 @@ def others(config):
         ("probe.top_k=2", r"probe.top_k \(was 0, now 2\)"),
     ],
 )
-def test_resuming_with_a_change_is_refused_by_name(config, others, override, named):
+def test_resuming_with_a_change_is_refused_by_name(config, others, override, named, monkeypatch):
+    monkeypatch.chdir(config.parent)
     before = (config.parent / "out/log.h5").read_bytes()
     with pytest.raises(InputError, match=rf"since the run began: {named}\."):
         run(load_config(config, [override, "train.steps=9"]))
@@ -243,4 +244,5 @@ def test_sampled_held_out_rows_are_not_those_of_the_corpus(tmp_path):
     path = write_run(tmp_path, corpus={"path": [], "source": "model"}, eval={"source": "model", "rows": 4})
     parts = assemble(make_plan(load_config(path)), torch.device("cpu"))
     trained = np.concatenate([parts.corpus.batch(step, range(4)) for step in range(-2, 8)])
-    assert parts.held_out.shape == (4, 48) and not (parts.held_out[:, None] == trained).all(2).any()
+    held_out = parts.held_out.tokens.numpy()
+    assert held_out.shape == (4, 48) and not (held_out[:, None] == trained).all(2).any()

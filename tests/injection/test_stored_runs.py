@@ -34,9 +34,11 @@ def test_a_copied_folders_own_config_means_the_copy(tmp_path):
     assert [read_log(tmp_path / name).steps[-1] for name in ("out", "copy")] == [2, 3]
     own = FIXTURE / "out/config.resolved.yaml"  # it names the folder in which it was written
     shutil.copytree(own.parent, tmp_path / "old")
-    moved = ["model.name=../model", "train.auxiliary_loss=false"]
+    moved = [f"model.name={tmp_path / 'model'}", "train.auxiliary_loss=false"]
     assert load_config(tmp_path / "old" / own.name, moved).out == tmp_path / "old"
-    assert load_config(tmp_path / "old" / own.name, [*moved, "out=../new"]).out == tmp_path / "new"
+    assert (
+        load_config(tmp_path / "old" / own.name, [*moved, f"out={tmp_path / 'new'}"]).out == tmp_path / "new"
+    )
 
 
 def test_a_lost_journal_is_named_before_anything_is_trained_again(tmp_path):

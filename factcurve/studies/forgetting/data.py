@@ -1,6 +1,7 @@
 """One model's rows: the domain's, the pretraining pool, and what is held out of each."""
 
 import hashlib
+import itertools
 import logging
 import math
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from factcurve.studies.forgetting.config import Cell, ForgettingConfig, Rows
 from factcurve.studies.sampling import sampled_rows
 from factcurve_core.errors import InputError
 from injection.config import CorpusConfig
+from injection.corpus import overlap
 from injection.corpus.files import open_files
 from injection.corpus.order import shuffled_rows
 from injection.corpus.token_files import TokenRows
@@ -87,6 +89,24 @@ def pretraining_file_rows(config: ForgettingConfig, tokenizer: Any, vocabulary: 
             f"The pretraining pool has {len(found) - held:,} rows, so a run that draws more repeats them."
         )
     return HeldOutAndTrain(*np.split(found, [held]))
+
+
+def check_held_out(
+    config: ForgettingConfig, domain: HeldOutAndTrain, pretraining: HeldOutAndTrain | None, eos: int
+) -> None:
+    """Refuse a source of held-out rows whose text another source would train on."""
+    own_validation = config.validation not in (None, config.domain)
+    held_out = {"validation" if own_validation else "domain": domain.held_out}
+    trained = {"domain": domain.train}
+    if pretraining:
+        held_out["pretraining"], trained["pretraining"] = pretraining.held_out, pretraining.train
+    for key, other in itertools.product(held_out, trained):
+        if key != other:  # one source's rows are split in two
+            first, second = (CorpusConfig(**getattr(config, name).model_dump()) for name in (key, other))
+            overlap.check_no_shared_file(first, second, key, other)
+            overlap.check_share(
+                overlap.shared_text(held_out[key], [trained[other]], eos), f"{key}.path", other
+            )
 
 
 def pretraining_samples(

@@ -57,6 +57,7 @@ def _prepare(
     domain = data.domain_rows(config, tokenizer, architecture.vocab_size)
     sampled = config.pretraining.source == "model"
     pretraining = None if sampled else data.pretraining_file_rows(config, tokenizer, architecture.vocab_size)
+    data.check_held_out(config, domain, pretraining, tokenizer.eos_token_id)
     return first_token(tokenizer, config.train), domain, pretraining
 
 

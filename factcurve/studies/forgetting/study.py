@@ -3,7 +3,7 @@
 import logging
 
 from analysis.report.types import Report
-from factcurve.studies.conventions import as_begun
+from factcurve.studies.conventions import with_stored_settings
 from factcurve.studies.forgetting import grid, report
 from factcurve.studies.forgetting.config import ForgettingConfig
 
@@ -12,7 +12,7 @@ logger = logging.getLogger("factcurve")
 
 def run(config: ForgettingConfig) -> Report:
     """Run or resume the study in `config.out`, and write its report there."""
-    config = config.model_copy(update={"train": as_begun(config.train, config.out, config.models)})
+    config = config.model_copy(update={"train": with_stored_settings(config.train, config.out)})
     with grid.open_folder(config) as folder:
         runs = []
         for finished in grid.run_grid(config, folder):

@@ -107,5 +107,6 @@ def _recorder(config: MemorizeConfig, unit: Unit, model: Any, tokenizer: Any, pa
         "stage": unit.number,
         "treatment": unit.treatment.model_dump(mode="json"),
     }
-    scorer, arm = ProbeScorer(model, tokenizer, facts), Arm("stage-1", "duplicate", tuple(range(len(facts))))
+    scorer = ProbeScorer(model, tokenizer, facts, joint="space")  # as the examples are trained
+    arm = Arm("stage-1", "duplicate", tuple(range(len(facts))))
     return Recorder(path, scorer, log_header(scorer, facts, [arm], meta))

@@ -3,7 +3,7 @@
 import logging
 
 from analysis.report.types import Report
-from factcurve.studies.conventions import as_begun
+from factcurve.studies.conventions import with_stored_settings
 from factcurve.studies.select import report, selecting
 from factcurve.studies.select.config import SelectConfig
 from factcurve.studies.select.evaluation import Evaluator
@@ -15,7 +15,7 @@ logger = logging.getLogger("factcurve")
 def run(config: SelectConfig, *, evaluate: bool = False) -> Report:
     """Run or resume the study in `config.out`, and write its report there."""
     if config.evaluate:
-        train = as_begun(config.evaluate.train, config.out, [config.model], "evaluate.train")
+        train = with_stored_settings(config.evaluate.train, config.out, "evaluate.train")
         config = config.model_copy(update={"evaluate": config.evaluate.model_copy(update={"train": train})})
     with selecting.open_folder(config) as folder:
         tokenizer = resolve_model(config.model).tokenizer()

@@ -191,7 +191,8 @@ def test_near_misses_are_the_errors_whose_answers_trail_least_and_get_units_of_t
     )
 
 
-def test_one_file_can_give_both_the_upstream_examples_and_the_errors(study, tmp_path):
+def test_one_file_can_give_both_the_upstream_examples_and_the_errors(study, tmp_path, monkeypatch):
+    monkeypatch.chdir(study[0])
     folder, model, apart = study
     outcome = run_with(folder, "errors.path=upstream.json", "replay.methods=[]", "fix.lr=1", out=tmp_path)
     assert outcome.upstream == apart.upstream and len(outcome.upstream) + len(outcome.errors) == 34

@@ -75,7 +75,8 @@ def test_the_grid_writes_a_table_that_fit_law_reads(cli, study, monkeypatch):
     assert (path.parent / "report/u-curves.png").exists()
 
 
-def test_a_run_against_a_plain_training_loop(study, tmp_path):
+def test_a_run_against_a_plain_training_loop(study, tmp_path, monkeypatch):
+    monkeypatch.chdir(study.parent)
     config, (found,) = run_grid(study, tmp_path, *ONE_RUN, "pretraining={path: pool.npy}", "pool_tokens=24")
     domain = data.domain_rows(config, tiny_tokenizer(), VOCABULARY)
     pool = data.pretraining_file_rows(config, tiny_tokenizer(), VOCABULARY)
@@ -196,6 +197,13 @@ def test_mistakes_are_named_before_any_training(study, tmp_path, override, messa
     with pytest.raises(InputError, match=message):
         run_grid(study, tmp_path, override)
     assert not (tmp_path / "units").exists()
+
+
+@pytest.mark.parametrize("override", ["pretraining={path: '%s'}", "validation={path: '%s'}"])
+def test_held_out_rows_are_neither_trained_on_nor_rehearsed(study, tmp_path, override):
+    (tmp_path / "copy.txt").write_bytes(study.with_name("domain.txt").read_bytes())
+    with pytest.raises(InputError, match="is to be held out"):
+        run_grid(study, tmp_path / "out", override % (tmp_path / "copy.txt"))
 
 
 def test_the_shipped_recipe_loads():

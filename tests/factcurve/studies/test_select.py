@@ -203,7 +203,8 @@ def test_streaming_holds_a_shard_at_a_time_and_notices_a_change(tmp_path):
     assert not list(tmp_path.glob("*half*"))
 
 
-def test_similarity_finds_the_planted_topic_and_training_on_it_helps(files, cli):
+def test_similarity_finds_the_planted_topic_and_training_on_it_helps(files, cli, monkeypatch):
+    monkeypatch.chdir(files[0])
     pytest.importorskip("sentence_transformers")
     folder, texts = files
     found = cli("study", "select", folder / "study.yaml", "--evaluate", "--json").json
@@ -358,7 +359,8 @@ def test_facts_can_be_the_task(files):
         ("evaluate.general.path=domain.txt", "not also in `corpus` or `task`"),
     ],
 )
-def test_what_cannot_work_is_refused_before_scoring(files, cli, tmp_path, override, message):
+def test_what_cannot_work_is_refused_before_scoring(files, cli, tmp_path, override, message, monkeypatch):
+    monkeypatch.chdir(files[0])
     result = cli(
         "study", "select", files[0] / "study.yaml", "--evaluate", "--set", override, "--out", tmp_path
     )
