@@ -1,7 +1,7 @@
 """A whole run in its folder: start it, branch it off another, resume it or extend it."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from factcurve_core.files import write_text
 from injection import branching, resuming
 from injection.assembly import Assembly, assemble
 from injection.config import RunConfig
+from injection.config_file import load_config
 from injection.doctor.scratch import remove_abandoned
 from injection.evaluation import eval_measurement
 from injection.folder import CHECKPOINTS, CONFIG, LOG, protected_steps
@@ -38,15 +39,18 @@ logger = logging.getLogger("factcurve")
 
 
 def run(
-    config: RunConfig,
+    config: RunConfig | Mapping[str, Any] | str | Path,
     *,
     measurements: Sequence[Measurement] = (),
     on_plan: Callable[[Plan], None] | None = None,
 ) -> Path:
     """Train, inject and log as `config` says, going on from the latest checkpoint. Return the log's path.
 
+    `config` may be a YAML file, or a dictionary of the same keys whose `facts` are a list of `Fact` objects.
     `on_plan` is called once the run has been checked, and before the long work.
     """
+    if not isinstance(config, RunConfig):
+        config = load_config(config)
     path, first = config.out / LOG, collectives.on_first_rank
     check_engine(config)
     check_measurements(measurements)

@@ -9,8 +9,10 @@ import typer
 
 from factcurve.cli.output import note, say, show_report, warn
 from factcurve.recipes import copy_recipes, fetch_outside_files, shipped_folder
+from factcurve_core.errors import InputError
 
 if TYPE_CHECKING:
+    from injection.config import RunConfig
     from injection.plan import Plan
 
 app = typer.Typer()
@@ -30,6 +32,7 @@ def demo(
     overrides: Overrides = None,
 ) -> None:
     """Teach pythia-14m invented biographies, let it forget them, and report. Takes a few minutes on a laptop."""
+    from injection.config_file import load_config
     from injection.folder import stored_meta
 
     recipe, stored = "biographies.yaml", stored_meta(out)
@@ -38,39 +41,63 @@ def demo(
         note(
             f"{out} holds a demo on template facts, which goes on. For the one on biographies, give another --out."
         )
-    _train(shipped_folder() / recipe, overrides or [], out.absolute())
+    _train(load_config(shipped_folder() / recipe, overrides or [], out=out))
 
 
 @app.command()
 def recipes(
     folder: Annotated[Path, typer.Argument(help="Where to put the copies.")],
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[NAME]...", help="Copy only these recipes, and the files that they need."),
+    ] = None,
     fetch: Annotated[
         bool, typer.Option("--fetch", help="Also download the outside files that the recipes read (6 MB).")
     ] = False,
 ) -> None:
     """Copy the shipped recipes and the demo's facts into a folder, to run or edit. No file is replaced."""
-    say(f"Copied to {folder}: {', '.join(copy_recipes(folder, skip_edited=fetch))}")
+    say(f"Copied to {folder}: {', '.join(copy_recipes(folder, names or (), skip_edited=fetch))}")
     if fetch:
-        fetched = fetch_outside_files(folder)
+        fetched = fetch_outside_files(folder, names or ())
         say(f"Downloaded to {folder}: {', '.join(fetched)}" if fetched else "Nothing needed downloading.")
 
 
 @app.command()
 def run(
-    config: ConfigFile,
+    path: Annotated[
+        Path,
+        typer.Argument(
+            metavar="RUN.yaml|FACTS",
+            help="The run's settings, or with --model a file of facts.",
+            show_default=False,
+        ),
+    ],
+    model: Annotated[
+        str | None, typer.Option(help="Design an experiment on FACTS for this model: a hub id or a folder.")
+    ] = None,
     overrides: Overrides = None,
     out: Annotated[
-        Path | None, typer.Option(help="The run's folder, in place of the config's `out`.")
+        Path | None, typer.Option(help="The run's folder: by default the config's `out`, or runs/FACTS.")
     ] = None,
 ) -> None:
     """Train with facts injected, log the probes and report. The same command resumes a stopped run."""
-    _train(config, overrides or [], out and out.absolute())
-
-
-def _train(path: Path, overrides: list[str], out: Path | None) -> None:
     from injection.config_file import load_config
 
-    config = load_config(path, overrides, out=out)
+    suffixes = {suffix.lower() for suffix in path.suffixes}
+    if model is None:
+        if suffixes & {".csv", ".tsv", ".xlsx", ".jsonl", ".parquet"}:
+            raise InputError(f"{path} holds facts, so name a model too: --model EleutherAI/pythia-14m")
+        _train(load_config(path, overrides or [], out=out))
+        return
+    if suffixes & {".yaml", ".yml"}:
+        raise InputError(f"{path} is a config, which names its model. Use --set model.name={model}")
+
+    from factcurve.experiment import design_run
+
+    _train(design_run(path, model, out or Path("runs", path.name.split(".")[0]), overrides or []))
+
+
+def _train(config: "RunConfig") -> None:
     first_rank = os.environ.get("RANK", "0") == "0"
     if not first_rank:
         logging.getLogger("factcurve").setLevel(logging.ERROR)

@@ -12,7 +12,8 @@ from probes import read_log
 from tests.tiny import tiny_facts, write_run
 
 
-def test_plan_foretells_the_analysis_and_the_widths_of_a_run_like_its_pilot(tmp_path, cli):
+def test_plan_foretells_the_analysis_and_the_widths_of_a_run_like_its_pilot(tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     schedule = [{"regime": "duplicate", "facts": "0-3", "every": 3, "times": 2, "stagger": 1}]
     config = write_run(tmp_path, facts=tiny_facts(8), schedule=schedule, analysis={"window": 4})
     foretold = cli("plan", config, "--costs", "--json").json["warnings"]
