@@ -17,12 +17,14 @@ from factcurve_core import collectives
 from factcurve_core.errors import InputError
 from factcurve_core.hashes import json_hash
 from factcurve_core.resuming import check_unchanged
+from factcurve_core.settings import validate
 from fictional_knowledge.schema import facts_hash, list_probes
 from injection.config import RepliesConfig
 from injection.pretrained import tokenizer_hash
 from injection.splicer import FILE_ORDER, Splicer
 from injection.trackers import Trackers
 from injection.trainers.precision import AS_TRAINED, Precision, choose_precision
+from probes.answers import unanswerable_warning
 from probes.design_checks import choice_warnings, file_order_warning
 from probes.log.notices import Notice, notices_meta
 from probes.log.store import StoredLog
@@ -31,6 +33,7 @@ from probes.log.writer import LogWriter
 from probes.measurement import Measurement
 from probes.recorder import TRAIN_COLUMNS, Recorder
 from probes.records import log_header
+from probes.replies import Replier
 from probes.scoring.head import device_of, text_config
 from probes.scoring.scorer import ProbeScorer
 from probes.scoring.spans import check_fit, describe, find_spans, start_ids
@@ -58,6 +61,7 @@ class ProbeLogger(Recorder):
         around_injections: also score the steps before and after each injection.
         measurements: functions of the model to log too, each on its own steps.
         track: "tensorboard" and "wandb", to send each arm's mean there too.
+        replies: also store what the model says: True, or `every` and `max_tokens` as in `probe.replies`.
         meta: more to record about the run, as JSON values.
         foils: the foils of each probe; by default one, or as many as the log that is resumed has.
         training_autocast: the autocast dtype of training, for where the probes cannot be scored in float32.
@@ -74,7 +78,7 @@ class ProbeLogger(Recorder):
         around_injections: bool = True,
         measurements: Sequence[Measurement] = (),
         track: Sequence[str] = (),
-        replies: RepliesConfig | Mapping[str, int] | None = None,
+        replies: RepliesConfig | Mapping[str, Any] | bool | None = None,
         meta: Mapping[str, Any] | None = None,
         foils: int | None = None,
         training_autocast: torch.dtype | None = None,
@@ -82,9 +86,11 @@ class ProbeLogger(Recorder):
     ) -> None:
         if every < 1:
             raise InputError(f"`every` is {every}, but must be at least 1")
+        asked = replies_config(replies)
         self._splicer, self._every, self._around_injections = splicer, every, around_injections
         file = path.path if isinstance(path, LogWriter) else Path(path)
         begun = collectives.on_first_rank(partial(_read_beginning, file, splicer, foils, scoring))
+        scoring = begun.scoring | scoring
         if begun.without_start_token:
             splicer.use_start_token(False)
         if begun.in_file_order:
@@ -115,9 +121,12 @@ class ProbeLogger(Recorder):
             if collectives.rank() == 0:
                 for warning in (*begun.warnings, *described["warnings"]):
                     logger.warning(warning)
-        super().__init__(
-            path, scorer, log_header(scorer, splicer.facts, splicer.arms, described), measurements
-        )
+        header = log_header(scorer, splicer.facts, splicer.arms, described)
+        if asked:
+            replier = _replier(scorer, splicer, asked, scoring.get("batch_tokens"))
+            super().__init__(path, scorer, header, measurements, replier, asked.every)
+        else:
+            super().__init__(path, scorer, header, measurements)
         self._trackers = Trackers(track if collectives.rank() == 0 else (), self.path.parent)
         facts, kinds = (np.array([getattr(p, key) for p in scorer.probes]) for key in ("fact", "kind"))
         self._in_arm = {arm.name: np.isin(facts, arm.facts) for arm in splicer.arms}
@@ -187,8 +196,28 @@ class ProbeLogger(Recorder):
                 )
 
 
+def replies_config(replies: RepliesConfig | Mapping[str, Any] | bool | None) -> RepliesConfig | None:
+    if replies is None or replies is False:
+        return None
+    if isinstance(replies, RepliesConfig):
+        return replies
+    return validate(RepliesConfig, {} if replies is True else replies, "replies", Path())
+
+
+def _replier(
+    scorer: ProbeScorer, splicer: Splicer, asked: RepliesConfig, batch_tokens: int | None
+) -> Replier:
+    replier = Replier(
+        scorer, splicer.tokenizer, asked.max_tokens, batch_tokens=batch_tokens, distributed=True
+    )
+    warning = unanswerable_warning(scorer.probes, replier.answerable)  # the log's reader gives it again
+    if warning and collectives.rank() == 0:
+        logger.warning(warning)
+    return replier
+
+
 def _scoring_warnings(scorer: ProbeScorer, splicer: Splicer) -> list[Notice]:
-    warnings = text_warnings(scorer.texts, splicer.facts, splicer.arms, 'joint="auto"')
+    warnings = text_warnings(scorer.texts, splicer.facts, splicer.arms)
     fix = "For a new log, give the Splicer and the logger the same `start_token`."
     mismatch = start_token_warning(scorer.start_ids, splicer.start, fix)
     if mismatch:
@@ -211,6 +240,7 @@ class _Beginning(NamedTuple):
     """A log that exists goes on with the conventions, and the very foils, that it began with."""
 
     foils: int | np.ndarray
+    scoring: dict[str, Any]  # the scorer's options where none are given
     precision: str | None = None
     without_start_token: bool = False
     in_file_order: bool = False
@@ -221,11 +251,13 @@ def _read_beginning(
     path: Path, splicer: Splicer, foils: int | None, scoring: Mapping[str, Any]
 ) -> _Beginning:
     if not path.exists():
-        return _Beginning(1 if foils is None else foils)
+        # The probes begin as the passages do.
+        return _Beginning(1 if foils is None else foils, {"start_token": bool(splicer.start)})
     with StoredLog(path) as log:
         stored = _ONCE_IMPLIED | log.meta.get("identity", {})
         bare = bool(splicer.start and not stored["passage.start_token"])
-        now = log_identity(splicer, foils=foils, **scoring)
+        defaults = {"joint": stored["probe.joint"], "start_token": bool(stored.get("probe.start_token"))}
+        now = log_identity(splicer, foils=foils, **(defaults | dict(scoring)))
         if bare:
             now["passage.start_token"] = []
         in_file_order = stored["passage.places"] == FILE_ORDER
@@ -238,6 +270,7 @@ def _read_beginning(
         }
         return _Beginning(
             log.read("probes/foils") if stored["probe.foils"] else 0,
+            defaults,
             stored.get("scoring_precision", AS_TRAINED),
             bare,
             in_file_order,

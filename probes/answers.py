@@ -1,39 +1,132 @@
 """Whether a reply gives a probe's answer."""
 
-import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
+import regex
 
-from probes.log.types import ProbeLog
+from fictional_knowledge.schema import Probe
+from probes.log.notices import Notice
+from probes.log.types import ProbeLog, Replies
 
+# Scripts that put no space after a word, or, as Korean, none before its particles.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+_LETTER = rf"[\p{{L}}\p{{M}}\p{{N}}--[[{_UNSPACED}]--\d]]"
+_WORD = regex.compile(
+    rf"""
+      [〇零一二三四五六七八九十百千万萬億亿]+      # a number in Han numerals
+    | [\p{{Katakana}}ー]+
+    | [[{_UNSPACED}]&&\p{{L}}] \p{{M}}*         # elsewhere in those scripts, each character counts as a word
+    | (?: (?<!\w) - (?=\d) )?                   # a minus sign
+      {_LETTER}+
+      (?: (?<=\d) [.,:/⁄] (?=\d) {_LETTER}+ )*  # 3.5, 3:30 and 3/4 are not 3
+      (?: \+\+ | (?<=\p{{L}}) [+\#] (?!\w) )?   # nor are C++ and C# C
+    """,
+    regex.VERBOSE | regex.VERSION1,
+)
+_THOUSANDS = regex.compile(r"(?<![\d.,])\d{1,3}(?:,\d{3})+(?!\d)")
+_INITIALS = regex.compile(r"\b\p{L}(?:\.\p{L}\b)+")
+# What may yet become part of the word before it: in "3.5", "U.S.A." or "C++", or as a character's first bytes.
+_MAY_JOIN_WORD = regex.compile(r"(?:(?<=\d)[.,:/]|(?<=\b\p{L})\.|(?<=\w)[+#]+|\ufffd+)\Z")
 _ARTICLES = ("a", "an", "the")
 
 
-def normalised_words(text: str) -> list[str]:
-    """Return the words of `text` in lower case, without punctuation or articles."""
-    words = re.findall(r"\w+", unicodedata.normalize("NFKC", text).casefold())
-    kept = [word for word in words if word not in _ARTICLES]
-    return kept or words  # the answer may be the letter "A"
+def gives_answer(reply: str, answers: Iterable[str], cut: bool = False) -> bool:
+    """Whether the reply begins, in whole words, with one of the answers. Listing many answers earns nothing.
+
+    Letter case, punctuation and articles do not count. In a reply that was `cut` off, something must follow
+    the answer, since "3" could have become "3.5".
+    """
+    return judge_reply(reply, answers, cut) is True
 
 
-def gives_answer(reply: str, answers: Iterable[str]) -> bool:
-    """Whether the reply begins, in whole words, with one of the answers. Listing many answers earns nothing."""
-    said = normalised_words(reply)
-    for answer in answers:
-        expected = normalised_words(answer)
-        if expected and said[: len(expected)] == expected:
+def judge_reply(reply: str, answers: Iterable[str], cut: bool) -> bool | None:
+    """As `gives_answer`, but None if the reply was cut off while it could still have come right."""
+    if cut:
+        reply = _MAY_JOIN_WORD.sub("", reply)
+    text = _normalised(reply)
+    said = _WORD.findall(text)
+    open_word = ""  # the last word, if it may not be whole
+    if cut and said and text.endswith(said[-1]):
+        open_word = said.pop()
+    hopeful = False
+    for answer in (_normalised(answer.strip()) for answer in answers):
+        expected = _WORD.findall(answer)
+        if not expected:  # an answer of symbols alone, such as "+" or an emoji
+            if answer and text.startswith(answer):
+                return True
+            hopeful |= answer.startswith(text)
+            continue
+        missing = _missing_words(said, expected)
+        if missing == []:
             return True
-    return False
+        if missing:
+            starts = (open_word, open_word.replace(",", ""))  # "1,00" is on its way to 1000
+            hopeful |= any(word.startswith(starts) for word in (missing[0], *_ARTICLES))
+    return None if cut and hopeful else False
+
+
+def _normalised(text: str) -> str:
+    text = unicodedata.normalize("NFKC", text).casefold().lstrip().replace("\N{MINUS SIGN}", "-")
+    text = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)
+    return _INITIALS.sub(lambda initials: initials[0].replace(".", ""), text)
+
+
+def _missing_words(said: Sequence[str], expected: Sequence[str]) -> list[str] | None:
+    """Return the expected words that have not been said yet, or None if others were said in their place."""
+    # A last word always counts, as in "vitamin A".
+    missing = [word for place, word in enumerate(expected[:-1]) if not _is_article(expected, place)]
+    missing.append(expected[-1])
+    for place, word in enumerate(said):
+        if word == missing[0]:
+            del missing[0]
+        elif not _is_article(said, place):
+            return None
+        if not missing:
+            break
+    return missing
+
+
+def _is_article(words: Sequence[str], place: int) -> bool:
+    before_a_letter = place + 1 < len(words) and len(words[place + 1]) == 1 and words[place + 1].isascii()
+    if words[place] == "a" and before_a_letter:  # as in "A, B or C"
+        return False
+    return words[place] in _ARTICLES
 
 
 def answered(log: ProbeLog) -> np.ndarray:
     """Return (rows, probes): 1 or 0 at the steps that have replies, and NaN at the others."""
     assert log.replies is not None
     values = np.full(log.logprob.shape, np.nan, np.float32)
-    for row, replies in zip(np.searchsorted(log.steps, log.replies.steps), log.replies.texts, strict=True):
-        values[row] = [
-            gives_answer(reply, probe.answers) for reply, probe in zip(replies, log.probes, strict=True)
-        ]
+    values[np.searchsorted(log.steps, log.replies.steps)] = judge_replies(log.replies, log.probes)
     return values
+
+
+def judge_replies(replies: Replies, probes: Sequence[Probe]) -> np.ndarray:
+    """Return (reply rows, probes): 1 or 0, and NaN where no reply could have held the answer."""
+    values = np.empty(replies.texts.shape, np.float32)
+    cut = np.zeros(values.shape, bool) if replies.cut is None else replies.cut
+    for column, probe in enumerate(probes):
+        cells = list(zip(replies.texts[:, column], cut[:, column].tolist(), strict=True))
+        # A reply often stays the same from step to step.
+        verdicts = {
+            (text, was_cut): gives_answer(text, probe.answers, was_cut) for text, was_cut in set(cells)
+        }
+        values[:, column] = [verdicts[cell] for cell in cells]
+    if replies.answerable is not None:
+        values[~replies.answerable] = np.nan
+    return values
+
+
+def unanswerable_warning(probes: Sequence[Probe], answerable: np.ndarray) -> Notice | None:
+    """`answerable` is (probes,)."""
+    if answerable.all():
+        return None
+    first = probes[int(answerable.argmin())]
+    return Notice(
+        "unanswerable-probes",
+        f"{np.count_nonzero(~answerable)} probes have an answer that no reply can hold, as it has a line break "
+        "or is too long, so `answered` leaves them out. The first is "
+        f"fact {first.fact}, {first.kind} probe {first.index}. Leave `max_tokens` unset, or shorten the answer.",
+    )

@@ -1,9 +1,10 @@
 """Writing a model's scores and measurements to a log, step by step, in any training loop."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -13,16 +14,28 @@ from probes.log.store import StoredLog
 from probes.log.types import Injection, Series
 from probes.log.writer import LogHeader, LogWriter, Record, injection_record
 from probes.measurement import Measurement, Measurer
-from probes.records import SCORE_CLOCKS, score_record
+from probes.records import REPLY_CLOCKS, SCORE_CLOCKS, reply_record, score_record
+from probes.replies import Replier
 from probes.scoring.scorer import ProbeScorer, Scores
 
+logger = logging.getLogger("factcurve")
 TRAIN_COLUMNS = ("loss", "background_loss", "lr", "grad_norm")
+
+
+class _Stored(NamedTuple):
+    """What a log holds up to the step at which it goes on."""
+
+    initial: np.ndarray  # each probe's mean log probability at step 0
+    scored_step: int  # the last one
+    replied_step: int | None
+    measurements: dict[str, Series]
 
 
 class Recorder:
     """Call `start()` before the first update, `record(n)` after the nth, and `finish()` at the end.
 
-    Under torch.distributed every rank makes these calls; rank 0 writes.
+    Under torch.distributed every rank makes these calls; rank 0 writes. A `replier` is asked at the first
+    step, every `reply_every`th and the last, and those steps are scored too.
     """
 
     def __init__(
@@ -31,6 +44,8 @@ class Recorder:
         scorer: ProbeScorer,
         header: LogHeader,
         measurements: Sequence[Measurement] = (),
+        replier: Replier | None = None,
+        reply_every: int = 1,
     ) -> None:
         self.path = path.path if isinstance(path, LogWriter) else Path(path)
         self.scorer, self.header = scorer, header
@@ -38,7 +53,9 @@ class Recorder:
         self.initial = self.latest = np.zeros(len(scorer.probes))  # each probe's mean log probability
         self._writer = path if isinstance(path, LogWriter) else None
         self._measurer = Measurer(scorer.model, measurements, scorer.context)
+        self._replier, self._reply_every = replier, reply_every
         self._scored_step = 0
+        self._replied_step: int | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -55,10 +72,10 @@ class Recorder:
         if stored is None:
             assert scores
             self.initial = scores.logprob_mean
-            record = score_record(0, scores) | self._measurer.take(0)
+            record = score_record(0, scores) | self._observe(0) | self._measurer.take(0)
             collectives.on_first_rank(lambda: self._opened().create(self.header, record))
         else:
-            self.initial, self._scored_step, measured = stored
+            self.initial, self._scored_step, self._replied_step, measured = stored
             # pythia-14m's batching noise is below 0.01 in float32; other weights differ by far more.
             if scores and np.abs(scores.logprob_mean - self.initial).mean() > 0.05:
                 raise InputError(f"{self.path} was started on other weights. Choose another path.")
@@ -70,8 +87,7 @@ class Recorder:
         self.on_start(step)
         if scores:
             self._note(0, scores)
-        elif self._scored_step != step and self.needs_scores(step):
-            self._append(self._score(step))
+        self._append(self._observe(step, self.needs_scores(step)))
 
     def record(
         self,
@@ -86,8 +102,7 @@ class Recorder:
         for name in TRAIN_COLUMNS:
             value = train.get(name)
             record[f"train/{name}"] = np.array([math.nan if value is None else float(value)])
-        if score or last:
-            record |= self._score(step)
+        record |= self._observe(step, score, last)
         self._append(record | self._measurer.take(step, last))
         self.step = step
 
@@ -100,7 +115,7 @@ class Recorder:
         if self.step is None:
             return
         if status == "finished":
-            record = self._score(self.step) if self._scored_step != self.step else {}
+            record = self._observe(self.step, last=True)
             self._append(record | self._measurer.take(self.step, last=True))
         collectives.on_first_rank(lambda: self._opened().finish(status, self.final_meta()))
         self.close()
@@ -138,9 +153,10 @@ class Recorder:
         if self._writer and record:
             self._writer.append(record)
 
-    def _open(self, step: int) -> tuple[np.ndarray, int, dict[str, Series]] | None:
-        """Of a log that can go on, return the first scores, the last scored step up to `step`, and the measurements."""
+    def _open(self, step: int) -> _Stored | None:
         self._opened().declare(SCORE_CLOCKS | self._measurer.clocks)
+        if self._replier:
+            self._opened().declare(REPLY_CLOCKS)
         if not self.path.exists():
             if step:
                 raise InputError(f"cannot resume at step {step}: there is no log at {self.path}")
@@ -149,12 +165,27 @@ class Recorder:
             self.check_stored(log, step)
             offsets, steps = self.scorer.offsets, log.read("steps")
             sums = np.add.reduceat(log.file["tokens/logprob"][0], offsets[:-1], dtype=np.float64)
-            return sums / np.diff(offsets), int(steps[steps <= step][-1]), log.measurements()
+            replied = [earlier for earlier in log.read("replies/steps").tolist() if earlier <= step]
+            if replied and not self._replier:
+                logger.warning("The log has replies, which were not asked for again and so stop here.")
+            scored_step = int(steps[steps <= step][-1])
+            return _Stored(
+                sums / np.diff(offsets), scored_step, max(replied, default=None), log.measurements()
+            )
 
-    def _score(self, step: int) -> Record:
-        scores = self.scorer.score()
-        self._note(step, scores)
-        return score_record(step, scores)
+    def _observe(self, step: int, score: bool = False, last: bool = False) -> Record:
+        """Return the scores and replies that are due and not yet taken. Replies that are new to the log are due."""
+        record: Record = {}
+        due = last or step % self._reply_every == 0 or self._replied_step is None
+        if self._replier and due and self._replied_step != step:
+            record |= reply_record(self._replier.reply(step))
+            self._replied_step = step
+            score = True
+        if (score or last) and self._scored_step != step:
+            scores = self.scorer.score()
+            self._note(step, scores)
+            record |= score_record(step, scores)
+        return record
 
     def _note(self, step: int, scores: Scores) -> None:
         self._scored_step, self.latest = step, scores.logprob_mean

@@ -8,11 +8,12 @@ import numpy as np
 from fictional_knowledge.schema import Fact
 from probes.foils import foil_warning
 from probes.log.notices import notices_meta
-from probes.log.types import Arm
+from probes.log.types import Arm, Replies
 from probes.log.writer import LogHeader, Record
 from probes.scoring.scorer import ProbeScorer, Scores
 
 SCORE_CLOCKS = {"foils": "steps", "choices": "steps"}  # for `LogWriter.declare`
+REPLY_CLOCKS = {"replies": "replies/steps"}  # only for a log that has replies
 
 
 def log_header(
@@ -58,3 +59,13 @@ def score_record(step: int, scores: Scores) -> Record:
         if r is not None
     }
     return {"steps": np.array([step], np.int64), **record}
+
+
+def reply_record(replies: Replies) -> Record:
+    assert replies.cut is not None and replies.answerable is not None
+    return {
+        "replies/steps": replies.steps.astype(np.int64),
+        "replies/text": replies.texts,
+        "replies/cut": replies.cut,
+        "replies/answerable": replies.answerable,
+    }

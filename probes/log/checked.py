@@ -6,6 +6,7 @@
 - Text has a fixed length. Other strings go to the global heap, which has no checksum.
 """
 
+import math
 import mmap
 import re
 import struct
@@ -44,17 +45,27 @@ def write_rows(file: h5py.File, name: str, count: int, blocks: Iterable[np.ndarr
 
 def write_array(file: h5py.File, name: str, values: np.ndarray) -> None:
     if values.dtype.kind in "OU":
-        write_texts(file, name, values.tolist())
+        write_texts(file, name, values)
     else:
         write_rows(file, name, len(values), [values])
 
 
-def write_texts(file: h5py.File, name: str, texts: Sequence[str]) -> None:
-    encoded = [text.replace("\0", "\ufffd").encode() for text in texts]
-    dtype = h5py.string_dtype("utf-8", max([1, *map(len, encoded)]))
-    rows = max(1, CHUNK_BYTES // dtype.itemsize)
-    blocks = (np.array(encoded[start : start + rows], dtype) for start in range(0, len(texts) or 1, rows))
+def write_texts(file: h5py.File, name: str, texts: Sequence[str] | np.ndarray) -> None:
+    encoded = encode_texts(texts)
+    dtype = h5py.string_dtype("utf-8", max([1, *map(len, encoded.flat)]))
+    rows = max(1, CHUNK_BYTES // (dtype.itemsize * math.prod(encoded.shape[1:])))
+    blocks = (encoded[start : start + rows].astype(dtype) for start in range(0, len(texts) or 1, rows))
     write_rows(file, name, len(texts), blocks)
+
+
+def encode_texts(texts: Sequence[str] | np.ndarray) -> np.ndarray:
+    """Return an array of `bytes` objects. Stored text is padded with zeros, so it can hold none itself."""
+    return np.frompyfunc(lambda text: text.replace("\0", "\ufffd").encode(), 1, 1)(np.array(texts, object))
+
+
+def decode_texts(stored: np.ndarray) -> np.ndarray:
+    """Return an array of `str` objects, which unlike stored text has no width that could cut a longer one."""
+    return np.frompyfunc(bytes.decode, 1, 1)(stored)
 
 
 def _create(file: h5py.File, name: str, shape: tuple[int, ...], dtype: np.dtype) -> h5py.Dataset:

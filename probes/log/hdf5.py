@@ -9,12 +9,13 @@ import numpy as np
 
 from factcurve_core.errors import InputError
 from fictional_knowledge.schema import Probe
+from probes.answers import unanswerable_warning
 from probes.choices import Choices
 from probes.design_checks import crossing_foils_warning
 from probes.log.migration import migrated_notices
 from probes.log.notices import Notice
 from probes.log.store import StoredLog
-from probes.log.types import Injection, ProbeLog, Reduce, Span
+from probes.log.types import Injection, ProbeLog, Reduce, Replies, Span
 
 
 def read_hdf5(
@@ -35,6 +36,14 @@ def read_hdf5(
             shape = (len(steps), len(table["choices"]))
             choice_logprob = _joined(log, log.blocks("choices/logprob_sum"), shape)
         injections = tuple(log.injections())
+        warnings = [*_notices(log, probes, injections), *_state_warnings(log, int(steps[-1]))]
+        replies = None
+        if "replies/steps" in names:
+            replies = _replies(log, steps, len(probes))
+            assert replies.answerable is not None
+            unanswerable = unanswerable_warning(probes, replies.answerable.all(0))
+            if unanswerable:
+                warnings.append(unanswerable)
         return ProbeLog(
             source=str(path),
             steps=steps,
@@ -47,7 +56,7 @@ def read_hdf5(
             passages=tuple(log.texts("facts/passage")),
             train={n.removeprefix("train/"): log.read(n) for n in names if n.startswith("train/")},
             meta=log.meta | log.count_behind(),
-            warnings=(*_notices(log, probes, injections), *_state_warnings(log, int(steps[-1]))),
+            warnings=tuple(warnings),
             measurements=log.measurements(),
             offsets=table["offsets"][:] if "offsets" in table else None,
             logit=log.read("tokens/logit") if tokens and "tokens/logit" in names else None,
@@ -57,7 +66,16 @@ def read_hdf5(
             greedy=greedy,
             first_rank=first_rank,
             choice_logprob=choice_logprob,
+            replies=replies,
         )
+
+
+def _replies(log: StoredLog, scored_steps: np.ndarray, probes: int) -> Replies:
+    steps = log.read("replies/steps")
+    tables = [log.read(f"replies/{name}") for name in ("text", "cut", "answerable")]
+    if any(table.shape != (len(steps), probes) for table in tables) or not np.isin(steps, scored_steps).all():
+        raise InputError(f"{log.path} is inconsistent: its replies do not match its steps and probes")
+    return Replies(steps, *tables)
 
 
 def _probes(log: StoredLog) -> tuple[Probe, ...]:

@@ -2,7 +2,7 @@
 
 Layout: MAGIC, the 32-character id of the snapshot that the journal continues, then records. A record is
 `<QI` (length, CRC-32) and a body: `<I`, that many bytes of JSON `[[name, dtype, shape], ...]`, and the
-arrays' bytes in that order.
+arrays' bytes in that order. Text is UTF-8, padded with zeros to the longest item of its array.
 """
 
 import json
@@ -16,6 +16,8 @@ from typing import BinaryIO
 
 import numpy as np
 
+from probes.log.checked import encode_texts
+
 MAGIC = b"factcurve journal 1\n"
 _FRAME = struct.Struct("<QI")
 _SIZE = struct.Struct("<I")
@@ -26,6 +28,10 @@ def journal_head(snapshot_id: str) -> bytes:
 
 
 def encode_record(record: Mapping[str, np.ndarray]) -> bytes:
+    texts = {
+        name: encode_texts(array).astype(bytes) for name, array in record.items() if array.dtype == object
+    }
+    record = {**record, **texts}
     table = json.dumps([[name, array.dtype.str, array.shape] for name, array in record.items()]).encode()
     body = b"".join([_SIZE.pack(len(table)), table, *(array.tobytes() for array in record.values())])
     return _FRAME.pack(len(body), zlib.crc32(body)) + body

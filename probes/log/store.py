@@ -18,12 +18,12 @@ import h5py
 import numpy as np
 
 from factcurve_core.errors import InputError
-from probes.log.checked import read_attributes
+from probes.log.checked import decode_texts, read_attributes
 from probes.log.journal import JournalReader, journal_head
 from probes.log.types import Arm, Injection, Series
 
 logger = logging.getLogger("factcurve")
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3  # the latest; a log is written in the earliest format that can describe it
 # A log declares, for each group of growing datasets, its clock: the dataset that gives the step of each row.
 # A clock called `steps` counts the updates made so far, and one called `step` numbers the batch trained on.
 # Format 1 declared none, and had these.
@@ -196,6 +196,12 @@ class StoredLog:
         with self._reading(f"'{name}'"):
             return [text.decode() for block in self._stored_blocks(name) for text in block.tolist()]
 
+    def holds_text(self, name: str) -> bool:
+        if name in self._datasets:
+            return bool(h5py.check_string_dtype(self._datasets[name].dtype))
+        entries = self.journal.entries.get(name, ()) if self.journal else ()
+        return any(dtype.kind == "S" for _, dtype, _ in entries)
+
     def _stored_blocks(self, name: str) -> Iterator[np.ndarray]:
         dataset = self._datasets[name]
         with self._reading(f"'{name}'"):
@@ -214,7 +220,10 @@ class StoredLog:
                 yield np.concatenate([first, *itertools.islice(arrays, _rows_per_block(first) - 1)])
 
     def read(self, name: str) -> np.ndarray:
-        """Return a whole dataset; one that nothing was written to is empty."""
+        """Return a whole dataset; one that nothing was written to is empty. Text comes as `str` objects."""
+        if self.holds_text(name):
+            with self._reading(f"'{name}'"):
+                return np.concatenate(list(map(decode_texts, self.blocks(name))) or [np.empty(0, object)])
         if name in self._datasets and not (self.journal and name in self.journal.entries):
             with self._reading(f"'{name}'"):
                 return self._datasets[name][:]

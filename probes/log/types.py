@@ -71,6 +71,8 @@ class Replies(NamedTuple):
 
     steps: np.ndarray  # (reply rows,) rising; each is also a scored step
     texts: np.ndarray  # (reply rows, probes) of str
+    cut: np.ndarray | None = None  # (reply rows, probes) bool: it was cut off at its limit of tokens
+    answerable: np.ndarray | None = None  # (reply rows, probes) bool: a reply can hold the probe's answers
 
 
 @dataclass(frozen=True)

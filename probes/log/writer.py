@@ -179,12 +179,12 @@ class LogWriter:
                     )
                 self._clocks = old.clocks | self._clocks
                 for name in old.static_names():
-                    if h5py.check_string_dtype(old.file[name].dtype):
-                        write_texts(file, name, old.texts(name))
-                    else:
-                        write_array(file, name, old.read(name))
+                    write_array(file, name, old.read(name))
                 for name in old.growing_names():
-                    if count := _rows_up_to(old, name, last_step):
+                    count = _rows_up_to(old, name, last_step)
+                    if count and old.holds_text(name):  # whole, since its longest item sets its width
+                        write_texts(file, name, old.read(name)[:count])
+                    elif count:
                         write_rows(file, name, count, old.blocks(name))
                 new_meta = old.meta | (meta or {}) | old.count_behind(last_step)
                 return new_meta, old.arms if arms is None else arms
@@ -201,7 +201,7 @@ class LogWriter:
             meta, arms = fill(file)
             described = {"meta": meta, "arms": [asdict(arm) for arm in arms], "clocks": self._clocks}
             texts = {name: json.dumps(value) for name, value in described.items()}
-            file.attrs["format_version"] = FORMAT_VERSION
+            file.attrs["format_version"] = _format_needed(file, arms, self._clocks)
             write_attributes(file, texts | {"snapshot_id": snapshot_id, "status": status})
         self._close_journal()
         journal = journal_path(self.path)
@@ -211,6 +211,14 @@ class LogWriter:
         with replacing(journal) as scratch:
             scratch.write_bytes(journal_head(snapshot_id))
         self._journal = open(journal, "ab")  # noqa: SIM115
+
+
+def _format_needed(file: h5py.File, arms: Sequence[Arm], clocks: Mapping[str, str]) -> int:
+    """A reader of format 2 would ignore what these mean for the results, and cut replies short on a resume."""
+    later = "replies" in clocks or "probes/chat" in file or "probes/replaces" in file
+    if later or any(arm.regime == "trained" for arm in arms):
+        return FORMAT_VERSION
+    return 2
 
 
 def _rows_up_to(old: StoredLog, name: str, last_step: int | None) -> int:
