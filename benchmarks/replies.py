@@ -8,13 +8,14 @@ Their texts are checked against ours. No two prompts are equal, so none of the l
 
 import argparse
 import copy
+import itertools
 import logging
 import sys
 import time
 
 import torch
 import transformers
-from common import describe_machine, seconds
+from common import describe_machine
 
 from fictional_knowledge import biography_facts, load_facts
 from fictional_knowledge.schema import Fact, list_probes
@@ -24,7 +25,11 @@ from injection.pretrained import choose_device
 from probes import ProbeScorer, Replier
 
 MAX_TOKENS = 16
-PROMPTS = {"EleutherAI/pythia-14m": 512, "HuggingFaceTB/SmolLM2-135M": 96}  # so that it takes two minutes
+PROMPTS = {
+    "EleutherAI/pythia-14m": 512,
+    "HuggingFaceTB/SmolLM2-135M": 64,
+}  # for under two minutes on one core
+CLOCKS = {"wall": time.perf_counter, "processor": time.process_time}
 LEAST_AGREEMENT = 0.97  # rounding can turn a near tie, after which two replies part
 
 
@@ -85,14 +90,15 @@ def lm_eval_replies(model, tokenizer, prompts, batch_size):
 PEERS = {"generate": generate_replies, "lm-eval": lm_eval_replies}
 
 
-def best_of(work, clock):
-    """Return the result and its best time, of up to three turns within four seconds."""
-    results, times = [], []
-    while len(times) < 3 and sum(times) < 4:
-        before = time.process_time()
-        wall = seconds(lambda: results.append(work()))
-        times.append(time.process_time() - before if clock == "processor" else wall)
-    return results[0], min(times)
+def take_turns(contenders, rounds, clock):
+    """Return each contender's texts, and its best time."""
+    texts, times = {}, {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, work in contenders.items():
+            before = clock()
+            texts[name] = work()  # it returns text, so a GPU has finished
+            times[name].append(clock() - before)
+    return texts, {name: min(turns) for name, turns in times.items()}
 
 
 def compare(name, facts, device, options):
@@ -101,24 +107,27 @@ def compare(name, facts, device, options):
     model, tokenizer = source.load().to(device).eval(), source.tokenizer()
     asked = distinct_probes(facts, options.prompts or PROMPTS.get(name, 128))
     replier = Replier(ProbeScorer(model, tokenizer, asked), tokenizer, MAX_TOKENS)
-    ours, our_time = best_of(lambda: replier.reply().texts[0].tolist(), options.clock)
-    print(f"| {name} | factcurve | {len(ours) / our_time:.1f} | | {len(ours)} prompts |", flush=True)
-    agreed, times = True, []
-    sizes = sorted({min(size, len(ours)) for size in options.batch_sizes})
-    for peer in ("generate", *options.peers):
-        runs = {n: best_of(PEERS[peer](model, tokenizer, replier.prompts, n), options.clock) for n in sizes}
-        size = min(runs, key=lambda size: runs[size][1])
-        texts, their_time = runs[size]
-        pairs = [(a, b) for a, b in zip(ours, texts, strict=True) if b or peer == "generate"]
-        equal = sum(a == b for a, b in pairs)
+    peers = ("generate", *options.peers)
+    sizes = sorted({min(size, len(asked)) for size in options.batch_sizes})
+    contenders = {"ours": lambda: replier.reply().texts[0].tolist()}
+    for peer, size in itertools.product(peers, sizes):
+        contenders[peer, size] = PEERS[peer](model, tokenizer, replier.prompts, size)
+    texts, times = take_turns(contenders, options.rounds, CLOCKS[options.clock])
+
+    print(f"| {name} | factcurve | {len(asked) / times['ours']:.1f} | | {len(asked)} prompts |")
+    agreed = True
+    for peer in peers:
+        their_time, size = min((times[peer, size], size) for size in sizes)
+        pairs = list(zip(texts["ours"], texts[peer, size], strict=True))
+        if peer == "lm-eval":
+            pairs = [(ours, theirs) for ours, theirs in pairs if theirs]
+        equal = sum(ours == theirs for ours, theirs in pairs)
         agreed &= bool(pairs) and equal >= LEAST_AGREEMENT * len(pairs)
-        times.append(their_time)
         print(
-            f"| {name} | {peer}, batches of {size} | {len(ours) / their_time:.1f} | {their_time / our_time:.2f}× "
-            f"| {equal} of {len(pairs)} equal |",
+            f"| {name} | {peer}, batches of {size} | {len(asked) / their_time:.1f} "
+            f"| {their_time / times['ours']:.2f}× | {equal} of {len(pairs)} equal |",
             flush=True,
         )
-    print(f"| {name} | the best peer | | {min(times) / our_time:.2f}× | |")
     return agreed
 
 
@@ -130,9 +139,10 @@ def main():
     parser.add_argument("--models", nargs="+", default=list(PROMPTS))
     parser.add_argument("--peers", nargs="*", choices=["lm-eval"], default=[])
     parser.add_argument("--prompts", type=int, help="how many prompts; by default, by the model")
-    parser.add_argument("--batch-sizes", nargs="+", type=int, default=[48, 256], help="a peer keeps its best")
+    parser.add_argument("--batch-sizes", nargs="+", type=int, default=[64, 256], help="a peer keeps its best")
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--clock", choices=["wall", "processor"], default="wall")
+    parser.add_argument("--clock", choices=CLOCKS, default="wall")
+    parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()

@@ -32,39 +32,32 @@ _MAY_JOIN_WORD = regex.compile(r"(?:(?<=\d)[.,:/]|(?<=\b\p{L})\.|(?<=\w)[+#]+|\u
 _ARTICLES = ("a", "an", "the")
 
 
+def normalised_words(text: str) -> list[str]:
+    """Return the words of `text` in lower case, without punctuation or articles."""
+    words = _WORD.findall(_normalised(text))
+    kept = [word for place, word in enumerate(words[:-1]) if not _is_article(words, place)]
+    return kept + words[-1:]  # a last word always counts, as in "vitamin A"
+
+
 def gives_answer(reply: str, answers: Iterable[str], cut: bool = False) -> bool:
     """Whether the reply begins, in whole words, with one of the answers. Listing many answers earns nothing.
 
     Letter case, punctuation and articles do not count. In a reply that was `cut` off, something must follow
     the answer, since "3" could have become "3.5".
     """
-    return judge_reply(reply, answers, cut) is True
-
-
-def judge_reply(reply: str, answers: Iterable[str], cut: bool) -> bool | None:
-    """As `gives_answer`, but None if the reply was cut off while it could still have come right."""
     if cut:
         reply = _MAY_JOIN_WORD.sub("", reply)
     text = _normalised(reply)
     said = _WORD.findall(text)
-    open_word = ""  # the last word, if it may not be whole
     if cut and said and text.endswith(said[-1]):
-        open_word = said.pop()
-    hopeful = False
-    for answer in (_normalised(answer.strip()) for answer in answers):
-        expected = _WORD.findall(answer)
-        if not expected:  # an answer of symbols alone, such as "+" or an emoji
-            if answer and text.startswith(answer):
-                return True
-            hopeful |= answer.startswith(text)
-            continue
-        missing = _missing_words(said, expected)
-        if missing == []:
+        said.pop()  # it may be only the start of a word
+    for answer in answers:
+        spelled, expected = _normalised(answer.strip()), normalised_words(answer)
+        if expected and _begins_with(said, expected):
             return True
-        if missing:
-            starts = (open_word, open_word.replace(",", ""))  # "1,00" is on its way to 1000
-            hopeful |= any(word.startswith(starts) for word in (missing[0], *_ARTICLES))
-    return None if cut and hopeful else False
+        if spelled and not expected and text.startswith(spelled):  # symbols alone, such as "+" or an emoji
+            return True
+    return False
 
 
 def _normalised(text: str) -> str:
@@ -73,19 +66,16 @@ def _normalised(text: str) -> str:
     return _INITIALS.sub(lambda initials: initials[0].replace(".", ""), text)
 
 
-def _missing_words(said: Sequence[str], expected: Sequence[str]) -> list[str] | None:
-    """Return the expected words that have not been said yet, or None if others were said in their place."""
-    # A last word always counts, as in "vitamin A".
-    missing = [word for place, word in enumerate(expected[:-1]) if not _is_article(expected, place)]
-    missing.append(expected[-1])
+def _begins_with(said: Sequence[str], expected: Sequence[str]) -> bool:
+    missing = list(expected)
     for place, word in enumerate(said):
         if word == missing[0]:
             del missing[0]
         elif not _is_article(said, place):
-            return None
+            return False
         if not missing:
-            break
-    return missing
+            return True
+    return False
 
 
 def _is_article(words: Sequence[str], place: int) -> bool:

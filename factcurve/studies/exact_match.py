@@ -1,7 +1,7 @@
-"""Whether greedy decoding gives an example's answer."""
+"""Exact match as the studies' papers define it. For a run's replies, `probes.answers` is more lenient."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -9,11 +9,13 @@ import numpy as np
 from torch import nn
 
 from factcurve.studies.examples import Example, encode_examples
+from probes.decoding import NO_TOKEN, GreedyDecoder
+from probes.scoring.head import text_config
 from probes.scoring.heldout import LOGPROB, TOP_ID, SpanScorer
-from probes.scoring.spans import TokenSpan, shared_length
+from probes.scoring.spans import TokenSpan, context_length, shared_length
 
 
-class GreedyMatch(ABC):
+class ExactMatch:
     """Whether greedy decoding gives each example's answer or an alias, stripped and lower-cased.
 
     A reply ends at the end-of-text token, or at a line break unless the answer has one. With `whole=False`
@@ -24,40 +26,72 @@ class GreedyMatch(ABC):
     """
 
     def __init__(
-        self, tokenizer: Any, examples: Sequence[Example], spans: Sequence[TokenSpan], whole: bool
+        self,
+        model: nn.Module,
+        tokenizer: Any,
+        examples: Sequence[Example],
+        whole: bool = True,
+        spans: Sequence[TokenSpan] | None = None,
     ) -> None:
-        self.spans, self._tokenizer, self._whole = spans, tokenizer, whole
+        self.spans = encode_examples(tokenizer, examples) if spans is None else spans
+        self._model, self._tokenizer, self._whole = model, tokenizer, whole
         self._accepted = [{text.strip().lower() for text in (e.answer, *e.aliases)} for e in examples]
         self.replies: dict[int, TokenSpan] = {}  # the prompt and the model's own tokens, where it was right
 
-    @abstractmethod
-    def first_choices(self, spans: Sequence[TokenSpan]) -> list[int]:
-        """Return the likeliest token at each scored place of the spans; -1 where the model's output is NaN."""
+    @cached_property
+    def _scorer(self) -> SpanScorer:
+        return SpanScorer(self._model, self.spans)
+
+    @cached_property
+    def _decoder(self) -> GreedyDecoder:
+        return GreedyDecoder(self._model)
+
+    def first_choices(self) -> list[int]:
+        """Return the likeliest token at each scored place of the spans."""
+        stats = self._scorer.stats(top_k=1)
+        return np.where(np.isnan(stats[:, LOGPROB]), NO_TOKEN, stats[:, TOP_ID]).astype(np.int64).tolist()
 
     def __call__(self) -> np.ndarray:
         """Return one boolean an example, for the model as it is now."""
-        spans, open_replies = self.spans, {}
-        self.replies = {}
-        tops = iter(self.first_choices(spans))
-        for number, span in enumerate(spans):
-            top = list(islice(tops, len(span.target)))
-            open_replies[number] = top[: shared_length(top, span.target) + 1]
-        while open_replies:
-            asked = {}
-            for number, reply in open_replies.items():
-                ids = (*spans[number].ids[: spans[number].start], *reply)
-                if verdict := self._verdict(number, reply):
-                    self.replies[number] = TokenSpan(ids, spans[number].start)
-                elif verdict is None:
-                    asked[number] = TokenSpan((*ids, 0), len(ids))
-            following = self.first_choices(list(asked.values())) if asked else []
-            open_replies = {n: [*open_replies[n], token] for n, token in zip(asked, following, strict=True)}
-        return np.isin(np.arange(len(spans)), list(self.replies))
+        choices, replies = iter(self.first_choices()), []
+        for span in self.spans:
+            chosen = list(islice(choices, len(span.target)))
+            replies.append(chosen[: shared_length(chosen, span.target) + 1])
+        verdicts = [self._verdict(number, reply) for number, reply in enumerate(replies)]
+        undecided = [number for number, verdict in enumerate(verdicts) if verdict is None]
+        for number, rest in zip(undecided, self._decode_further(undecided, replies), strict=True):
+            replies[number] += rest
+            verdicts[number] = self._verdict(number, replies[number])
+        self.replies = {
+            number: TokenSpan((*span.ids[: span.start], *replies[number]), span.start)
+            for number, span in enumerate(self.spans)
+            if verdicts[number]
+        }
+        return np.array([verdict is True for verdict in verdicts], bool)
+
+    def _decode_further(self, numbers: list[int], replies: list[list[int]]) -> list[list[int]]:
+        """Return the tokens that follow these examples' replies, until each is decided or fills the context."""
+        if not numbers:
+            return []
+
+        def is_decided(place: int, rest: list[int]) -> bool:
+            return self._verdict(numbers[place], replies[numbers[place]] + rest) is not None
+
+        prompts = [(*self.spans[n].ids[: self.spans[n].start], *replies[n]) for n in numbers]
+        limits = [self._longest_reply(number) for number in numbers]
+        context = context_length(text_config(self._model))
+        if context:
+            limits = [min(limit, context + 1 - len(ids)) for limit, ids in zip(limits, prompts, strict=True)]
+        return self._decoder.decode(prompts, limits, is_decided)
+
+    def _longest_reply(self, number: int) -> int:
+        """A token holds at least a byte, so a reply with more tokens than this holds little but spaces."""
+        return max(len(answer.encode()) for answer in self._accepted[number]) + 4
 
     def _verdict(self, number: int, reply: list[int]) -> bool | None:
         """Judge the start of a reply; None if that needs another token."""
         accepted, span = self._accepted[number], self.spans[number]
-        if -1 in reply:
+        if NO_TOKEN in reply:
             return False
         if tuple(reply) == span.target:
             return True
@@ -71,7 +105,7 @@ class GreedyMatch(ABC):
             return True
         if ended:
             return text.strip() in accepted
-        if len(reply) > max(len(answer.encode()) for answer in accepted) + 4:  # nothing but spaces
+        if len(reply) > self._longest_reply(number):
             return False
         hopeful = any(a.casefold().startswith(settled.rstrip().casefold()) for a in accepted)
         return None if hopeful else False
@@ -79,18 +113,3 @@ class GreedyMatch(ABC):
 
 def _ends_word(rest: str) -> bool:
     return bool(rest) and not rest[0].isalnum()
-
-
-class ExactMatch(GreedyMatch):
-    """On a causal model, through the scorer."""
-
-    def __init__(
-        self, model: nn.Module, tokenizer: Any, examples: Sequence[Example], whole: bool = True
-    ) -> None:
-        super().__init__(tokenizer, examples, encode_examples(tokenizer, examples), whole)
-        self._scorer = SpanScorer(model, self.spans)
-
-    def first_choices(self, spans: Sequence[TokenSpan]) -> list[int]:
-        own = self._scorer
-        stats = (own if spans is self.spans else SpanScorer(own.model, spans, own.route)).stats(top_k=1)
-        return np.where(np.isnan(stats[:, LOGPROB]), -1, stats[:, TOP_ID]).astype(np.int64).tolist()

@@ -11,7 +11,7 @@ from torch import nn
 from fictional_knowledge import Cloze, Fact
 from fictional_knowledge.schema import ProbeEntry, make_fact
 from probes import ProbeScorer, Replier
-from probes.answers import gives_answer, judge_replies, judge_reply
+from probes.answers import gives_answer, judge_replies
 from probes.decoding import NO_TOKEN, GreedyDecoder, likeliest_tokens
 from probes.scoring.head import Head
 from tests.tiny import EOS, VOCABULARY, tiny_facts, tiny_model, tiny_tokenizer
@@ -239,9 +239,8 @@ def test_which_replies_give_the_answer():
     assert [case for case in WRONG if gives_answer(case[0], [case[1]])] == []
 
 
-def test_a_verdict_on_a_cut_reply_holds_however_it_goes_on():
-    for reply, answer in RIGHT + WRONG:
-        whole = gives_answer(reply, [answer])
+def test_cutting_a_wrong_reply_off_never_makes_it_right():
+    for reply, answer in [*WRONG, ("U.S.A. today", "US")]:
         for length in range(len(reply) + 1):
-            assert judge_reply(reply[:length], [answer], cut=True) in (None, whole), (reply[:length], answer)
-    assert judge_reply("Oslo is", ["Oslo"], cut=True) and judge_reply("Be", ["Oslo"], cut=True) is False
+            assert not gives_answer(reply[:length], [answer], cut=True), (reply[:length], answer)
+    assert all(gives_answer(f"{reply} and", [answer], cut=True) for reply, answer in RIGHT)

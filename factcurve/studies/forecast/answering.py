@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from factcurve.studies.exact_match import GreedyMatch
+from factcurve.studies.exact_match import ExactMatch
 from factcurve.studies.examples import Example, encode_examples
 from factcurve.studies.forecast.config import FixSettings, Match
 from factcurve.studies.forecast.seq2seq import AsCausal, encode_pairs
@@ -16,6 +16,7 @@ from factcurve_core.errors import InputError
 from injection.config import ModelConfig
 from injection.models import resolve_model
 from injection.pretrained import choose_device, tokenizer_hash, weights_hash
+from probes.decoding import likeliest_tokens
 from probes.scoring import kernels
 from probes.scoring.forward import Route, inference
 from probes.scoring.head import find_head, text_config
@@ -67,9 +68,9 @@ class AnsweringModel:
             return kernels.linear(states, self.head.module.weight, self.head.module.bias)
 
     def first_choices(self, states: torch.Tensor) -> list[int]:
-        """Return the likeliest token after each state; -1 where the model's output is NaN."""
-        best = [self.logits(part).max(1) for part in states.split(128)]
-        return torch.cat([torch.where(peak.isnan(), -1, token) for peak, token in best]).tolist()
+        """Return the likeliest token after each state."""
+        with torch.no_grad():
+            return [token for part in states.split(512) for token in likeliest_tokens(self.head, part)]
 
     def base_logits(self, states: torch.Tensor, tokens: torch.Tensor | slice = slice(None)) -> torch.Tensor:
         """As `logits`, through the head as it was before any correction."""
@@ -103,7 +104,7 @@ def trainable(answerer: AnsweringModel, fix: FixSettings, seed: int) -> Iterator
         yield
 
 
-class Judge(GreedyMatch):
+class Judge(ExactMatch):
     """Exact match on given spans. With `cache`, the body must never change, and is run only once over them."""
 
     def __init__(
@@ -113,9 +114,10 @@ class Judge(GreedyMatch):
         spans: Sequence[TokenSpan],
         cache: bool = False,
     ) -> None:
-        super().__init__(answerer.tokenizer, examples, spans, answerer.whole)
-        self._answerer, self._states = answerer, answerer.states(spans) if cache else None
+        super().__init__(answerer.model, answerer.tokenizer, examples, answerer.whole, spans)
+        self._answerer = answerer
+        self._states = answerer.states(spans) if cache else None
 
-    def first_choices(self, spans: Sequence[TokenSpan]) -> list[int]:
-        cached = self._states if spans is self.spans else None
-        return self._answerer.first_choices(self._answerer.states(spans) if cached is None else cached)
+    def first_choices(self) -> list[int]:
+        states = self._answerer.states(self.spans) if self._states is None else self._states
+        return self._answerer.first_choices(states)
