@@ -15,7 +15,6 @@ import torch
 from torch import nn
 
 from factcurve_core import collectives
-from probes.kv_cache import preallocate
 from probes.scoring import kernels
 from probes.scoring.forward import inference
 from probes.scoring.head import Head, call_model, device_of, find_head, replaced_forward, text_config
@@ -87,15 +86,19 @@ class GreedyDecoder:
 
     def _decode_batch(self, active: list[_Sequence], limits: Sequence[int], is_finished: IsFinished) -> None:
         cache: dict[str, Any] = {}  # under the name that the model gives it
-        most_rows = len({tuple(sequence.ids) for sequence in active})
-        longest = max(len(sequence.ids) + limits[sequence.number] for sequence in active)
-        start, end = 0, min(len(sequence.ids) for sequence in active)
+        cached_rows = start = 0
+        end = min(len(sequence.ids) for sequence in active)
         if self.uses_cache:
             end = _first_pass_length([sequence.ids for sequence in active])
         while active:
-            # This pass feeds the positions start:end.
-            table = torch.tensor(_assign_rows(active, start, end), device=device_of(self._model))
-            _select_rows(cache, table[:, 0])
+            # This pass feeds the positions start:end. A row is a row of the cache and the tokens that follow it.
+            rows: dict[tuple[int, ...], int] = {}
+            for sequence in active:
+                parent = sequence.row if cache else 0
+                sequence.row = rows.setdefault((parent, *sequence.ids[start:end]), len(rows))
+            table = torch.tensor(list(rows), device=device_of(self._model))  # (rows, 1 + end - start)
+            if [row[0] for row in rows] != list(range(cached_rows)):
+                _select_rows(cache, table[:, 0])
             replying = [sequence for sequence in active if len(sequence.ids) == end]
             read_rows = sorted({sequence.row for sequence in replying})
             if self._shared:
@@ -113,9 +116,7 @@ class GreedyDecoder:
                     finished.add(number)
             active = [sequence for sequence in active if sequence.number not in finished]
             if cache:
-                if start == 0:
-                    _preallocate(cache, most_rows, longest)
-                start, end = end, end + 1
+                cached_rows, start, end = len(rows), end, end + 1
             else:  # the next pass feeds everything again
                 end = min((len(sequence.ids) for sequence in active), default=0)
 
@@ -157,7 +158,6 @@ class GreedyDecoder:
             expected = call_model(model, torch.cat([starts[parents], following], 1))[:, -1].float()
             try:
                 _forward(model, starts, cache)
-                _preallocate(cache, rows=3, length=5)
                 _select_rows(cache, parents)
                 _forward(model, following[:, :1], cache)
                 error = (_forward(model, following[:, 1:], cache)[:, -1] - expected).norm()
@@ -206,33 +206,6 @@ def _forward(model: nn.Module, ids: torch.Tensor, cache: dict[str, Any] | None) 
             cache[name] = output[name]
             break
     return output.logits
-
-
-def _assign_rows(sequences: Sequence[_Sequence], start: int, end: int) -> list[tuple[int, ...]]:
-    """Give each sequence its row of the next pass. Return for each row its row of the cache, then its tokens.
-
-    A row stays where it is if it can, so that little of the cache has to be moved.
-    """
-    contents = [(sequence.row if start else 0, *sequence.ids[start:end]) for sequence in sequences]
-    distinct = dict.fromkeys(contents)
-    by_row, moving = {}, []
-    for content in distinct:
-        cached_row = content[0]
-        if cached_row < len(distinct) and cached_row not in by_row:
-            by_row[cached_row] = content
-        else:
-            moving.append(content)
-    free_rows = [row for row in range(len(distinct)) if row not in by_row]
-    by_row.update(zip(free_rows, moving, strict=True))
-    row_of = {content: row for row, content in by_row.items()}
-    for sequence, content in zip(sequences, contents, strict=True):
-        sequence.row = row_of[content]
-    return [by_row[row] for row in range(len(by_row))]
-
-
-def _preallocate(cache: dict[str, Any], rows: int, length: int) -> None:
-    for states in cache.values():
-        preallocate(states, rows, length)
 
 
 def _select_rows(cache: dict[str, Any], rows: torch.Tensor) -> None:

@@ -86,7 +86,8 @@ class Replier:
     def _text(self, number: int, reply: list[int]) -> str:
         """Return the reply from its first text on."""
         text = self._decode([token for token in reply if token not in self.end_ids]).lstrip()
-        return text.removeprefix(self._rest_of_input.get(number, "")).lstrip()
+        text = text.removeprefix(self._rest_of_input.get(number, "")).lstrip()
+        return text.replace("\0", "\ufffd")  # as the log stores it
 
     def _decode(self, tokens: list[int]) -> str:
         known = [token for token in tokens if 0 <= token < self._vocabulary]  # a head may have spare rows

@@ -23,8 +23,9 @@ from injection.training.checkpoints import latest_step, read_checkpoint, save_ch
 from probes import read_log
 from probes.log import checked, store
 from probes.log.store import StoredLog, journal_path
-from probes.log.types import Arm, Injection
+from probes.log.types import Arm, Injection, Replies
 from probes.log.writer import LogHeader, LogWriter, injection_record
+from probes.records import REPLY_CLOCKS, reply_record
 from tests.factcurve.studies.test_folder import never, opened
 from tests.tiny import tiny_tokenizer
 
@@ -78,9 +79,13 @@ def write_log(path, finish=True):
     def record(step):
         rows = {"steps": np.array([step]), "tokens/logprob": -rng.random((1, 120), np.float32)}
         update = {"train/step": np.array([step - 1]), **injection_record([Injection(step - 1, step)])}
+        if step % 10 == 0:
+            texts = np.array([[f"reply {n} at {step}" for n in range(60)]], object)
+            rows |= reply_record(Replies(np.array([step]), texts, *np.ones((2, 1, 60), bool)))
         return rows | (update if step else {})
 
     writer = LogWriter(path)
+    writer.declare(REPLY_CLOCKS)
     writer.create(header, record(0))
     for step in range(1, 30):
         writer.append(record(step))

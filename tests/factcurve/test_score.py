@@ -1,10 +1,15 @@
+import shutil
+from pathlib import Path
+
+import h5py
 import numpy as np
+import torch
 
 from fictional_knowledge import Cloze, Fact, save_facts
 from injection import load_config, run
 from probes import read_log
 from tests.probes.test_foils_and_choices import with_choices
-from tests.tiny import tiny_facts, write_run
+from tests.tiny import tiny_facts, tiny_model, tiny_tokenizer, write_run
 
 
 def test_a_runs_checkpoint_scores_as_its_log_and_is_split_by_arm(tmp_path, cli):
@@ -32,6 +37,40 @@ def test_a_runs_checkpoint_scores_as_its_log_and_is_split_by_arm(tmp_path, cli):
 
     save_facts([Fact("It cost $40.", memorization=(Cloze("It cost $", "40"),))], tmp_path / "other.json")
     other = cli("score", "--model", tmp_path / "out", "--facts", tmp_path / "other.json")
+    assert other.out.split()[0] == "kind" and "not that run's facts" in other.err
+
+
+def test_an_old_run_is_scored_with_its_own_joint(tmp_path, cli):
+    save_facts([Fact("It cost $40.", memorization=(Cloze("It cost $", "40"),))], tmp_path / "facts.json")
+    run_folder = shutil.copytree(Path(__file__).parents[1] / "fixtures/run-v1", tmp_path / "old") / "out"
+    with h5py.File(run_folder / "log.h5", "r+") as log:  # it names its model by a path of its time
+        log.attrs["meta"] = log.attrs["meta"].replace("/tmp/example", str(tmp_path / "old"))
+    command = ["score", "--model", run_folder, "--facts", tmp_path / "facts.json", "--json"]
     assert (
-        other.out.split()[0] == "kind" and "not that run's facts" in other.err and "--joint auto" in other.err
+        cli(*command).json == cli(*command, "--joint", "space").json != cli(*command, "--joint", "auto").json
     )
+
+
+def test_replies_are_judged_and_cannot_drive_the_terminal(tmp_path, cli):
+    tokenizer, model, said = tiny_tokenizer(), tiny_model(), "kana \x1b[2J[red]"
+    ids = torch.tensor([tokenizer.encode(f"lovo runo {said}\n")])
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(40):
+        optimizer.zero_grad()
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+    model.save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    targets = ("Kana", "zeva", "kana " * 20 + "zeva")
+    save_facts([Fact("", semantic=(Cloze("lovo runo", t),)) for t in targets], tmp_path / "facts.json")
+    command = ["score", "--model", tmp_path / "model", "--facts", tmp_path / "facts.json", "--replies"]
+    rows = cli(*command, "--json").json
+    assert [(row["reply"], row["answered"]) for row in rows] == [(said, True), (said, False), (said, False)]
+    assert [row["answered"] for row in cli(*command, "--max-tokens", 16, "--json").json] == [
+        True,
+        False,
+        None,
+    ]
+    printed = cli(*command).out
+    assert "\x1b" not in printed and r"kana \x1b[2J[red]" in printed and "0.333" in printed
+    assert cli(*command[:-1], "--max-tokens", 16).code == 2

@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import h5py
@@ -8,8 +9,10 @@ import pytest
 from fictional_knowledge import InputError, Probe
 from probes.log.hdf5 import read_hdf5
 from probes.log.store import journal_path
-from probes.log.types import Arm, Injection
+from probes.log.types import Arm, Injection, Replies
 from probes.log.writer import LogHeader, LogWriter, injection_record
+from probes.measures import ANSWERED
+from probes.records import REPLY_CLOCKS, reply_record
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 HEADER = LogHeader(
@@ -201,3 +204,68 @@ def test_a_fork_has_its_parents_rows_and_leaves_the_parent_alone(tmp_path):
 
 def test_the_stored_log_with_checksums_opens():
     assert assert_holds(FIXTURES / "log-v2/checksummed.h5", 7).measurements["m"].steps.tolist() == [3, 6]
+
+
+SAID = {0: ["", "c"], 3: ["A b, <i>\x1b", "c"], 6: ["北京 " * 40, "c d"]}  # wider from step to step
+ASKED = [replace(HEADER.probes[0], aliases=("北京",), chat=True), replace(HEADER.probes[1], replaces=0)]
+
+
+def write_with_replies(path):
+    """The first two rows of replies are in the snapshot, and the last is in the journal."""
+    writer = LogWriter(path)
+    writer.declare(REPLY_CLOCKS)
+    for step in range(8):
+        rows = record(step)
+        if step in SAID:
+            flags = np.array([[[False, step > 0]], [[True, step > 0]]])
+            rows |= reply_record(Replies(np.array([step]), np.array([SAID[step]], object), *flags))
+        if step:
+            writer.append(rows)
+        else:
+            writer.create(replace(HEADER, probes=ASKED), rows)
+        if step == 4:
+            writer.resume(4)
+    return writer
+
+
+def assert_holds_replies(path, rows=3):
+    log = read_hdf5(path)
+    assert list(log.probes) == ASKED
+    assert list(zip(log.replies.steps, log.replies.texts.tolist(), strict=True)) == list(SAID.items())[:rows]
+    answered = ANSWERED.compute(log)
+    np.testing.assert_array_equal(answered[::3], [[0, np.nan], [1, 0], [1, 1]][:rows])
+    assert np.isnan(answered[1:3]).all() and "unanswerable-probes" in [w.code for w in log.warnings]
+
+
+def test_replies_survive_the_journal_a_fork_and_a_fold(tmp_path):
+    with write_with_replies(path := tmp_path / "log.h5") as writer:
+        assert_holds_replies(path)
+        with LogWriter(tmp_path / "fork.h5") as fork:
+            fork.fork(path, 5)
+        writer.finish()
+    assert_holds_replies(path)
+    assert_holds_replies(tmp_path / "fork.h5", rows=2)
+    with h5py.File(path) as file:
+        assert file["replies/text"].asstr()[:].tolist() == list(SAID.values())
+        assert file.attrs["format_version"] == 3
+
+
+def test_the_stored_log_and_journal_of_format_3_open():
+    assert_holds_replies(FIXTURES / "log-v3/log.h5")
+
+
+@pytest.mark.parametrize(
+    ("change", "version"),
+    [
+        ({"probes": [replace(probe, aliases=("d",)) for probe in HEADER.probes]}, 2),
+        ({"probes": [replace(probe, chat=True) for probe in HEADER.probes]}, 3),
+        ({"probes": [HEADER.probes[0], ASKED[1]]}, 3),
+        ({"arms": [Arm("own", "trained", (0, 1))]}, 3),
+    ],
+)
+def test_a_log_that_an_earlier_reader_would_misread_has_a_later_format(tmp_path, change, version):
+    with LogWriter(tmp_path / "log.h5") as writer:
+        writer.create(replace(HEADER, **change), record(0))
+        writer.finish()
+    with h5py.File(tmp_path / "log.h5") as file:
+        assert file.attrs["format_version"] == version
