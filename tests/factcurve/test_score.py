@@ -1,7 +1,6 @@
 import shutil
 from pathlib import Path
 
-import h5py
 import numpy as np
 import torch
 
@@ -43,8 +42,8 @@ def test_a_runs_checkpoint_scores_as_its_log_and_is_split_by_arm(tmp_path, cli):
 def test_an_old_run_is_scored_with_its_own_joint(tmp_path, cli):
     save_facts([Fact("It cost $40.", memorization=(Cloze("It cost $", "40"),))], tmp_path / "facts.json")
     run_folder = shutil.copytree(Path(__file__).parents[1] / "fixtures/run-v1", tmp_path / "old") / "out"
-    with h5py.File(run_folder / "log.h5", "r+") as log:  # it names its model by a path of its time
-        log.attrs["meta"] = log.attrs["meta"].replace("/tmp/example", str(tmp_path / "old"))
+    config = run_folder / "config.resolved.yaml"  # it names its model by a path that is gone
+    config.write_text(config.read_text().replace("/tmp/example", str(tmp_path / "old")))
     command = ["score", "--model", run_folder, "--facts", tmp_path / "facts.json", "--json"]
     assert (
         cli(*command).json == cli(*command, "--joint", "space").json != cli(*command, "--joint", "auto").json
