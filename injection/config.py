@@ -187,7 +187,7 @@ class TrainConfig(ConfigSection):
 
 class RepliesConfig(ConfigSection):
     every: PositiveInt = 40
-    max_tokens: Annotated[int, Field(gt=0, le=1024)] = 16
+    max_tokens: Annotated[int, Field(gt=0, le=1024)] | None = None  # 16, or more where an answer needs it
 
 
 class ProbeConfig(ConfigSection):

@@ -20,6 +20,7 @@ from factcurve_core.resuming import check_unchanged
 from factcurve_core.settings import validate
 from fictional_knowledge.schema import facts_hash, list_probes
 from injection.config import RepliesConfig
+from injection.migration import migrated_identity
 from injection.pretrained import tokenizer_hash
 from injection.splicer import FILE_ORDER, Splicer
 from injection.trackers import Trackers
@@ -41,13 +42,6 @@ from probes.scoring.texts import start_token_warning, text_warnings
 
 logger = logging.getLogger("factcurve")
 _PRECISION_SAMPLE = 32  # probes on which the error of a lower precision is measured
-# What a log from before these could be chosen has.
-_ONCE_IMPLIED = {
-    "probe.foils": 0,
-    "probe.joint": "space",
-    "passage.start_token": [],
-    "passage.places": FILE_ORDER,
-}
 
 
 class ProbeLogger(Recorder):
@@ -254,7 +248,7 @@ def _read_beginning(
         # The probes begin as the passages do.
         return _Beginning(1 if foils is None else foils, {"start_token": bool(splicer.start)})
     with StoredLog(path) as log:
-        stored = _ONCE_IMPLIED | log.meta.get("identity", {})
+        stored = migrated_identity(log.meta)
         bare = bool(splicer.start and not stored["passage.start_token"])
         defaults = {"joint": stored["probe.joint"], "start_token": bool(stored.get("probe.start_token"))}
         now = log_identity(splicer, foils=foils, **(defaults | dict(scoring)))
@@ -356,7 +350,7 @@ def log_identity(splicer: Splicer, **scoring: Any) -> dict[str, Any]:
 def check_identity(log: StoredLog, identity: Mapping[str, Any]) -> None:
     if "identity" not in log.meta:
         raise InputError(f"{log.path} was not written by a training run, so none can continue it")
-    check_unchanged(log.path, "run", _ONCE_IMPLIED | log.meta["identity"], identity)
+    check_unchanged(log.path, "run", migrated_identity(log.meta), identity)
 
 
 def check_arm_names(log: StoredLog, arms: Sequence[Arm]) -> None:

@@ -241,7 +241,7 @@ def run_splicer(config: RunConfig, facts: Sequence[Fact], tokenizer: Any) -> Spl
     sizes = config.train.model_dump(include={"batch_size", "seq_len", "steps", "start_token"})
     splicer = Splicer(facts, tokenizer, config.arms, from_step=config.branch_step, seed=config.seed, **sizes)
     earlier = stored_meta(earlier_folder(config))
-    if earlier and earlier["identity"].get("passage.places", FILE_ORDER) == FILE_ORDER:
+    if earlier and earlier["identity"]["passage.places"] == FILE_ORDER:
         splicer.use_file_order()
     return splicer
 

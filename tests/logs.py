@@ -18,7 +18,9 @@ def assert_same_log(path, expected_path, atol=0.0, without=()):
     actual, expected = datasets(path, without), datasets(expected_path, without)
     assert actual.keys() == expected.keys()
     for name, values in expected.items():
-        if not atol or name != "tokens/rank":
+        if values.dtype == object:
+            assert actual[name].tolist() == values.tolist(), name
+        elif not atol or name != "tokens/rank":
             np.testing.assert_allclose(actual[name], values, rtol=0, atol=atol, err_msg=name)
 
 

@@ -39,6 +39,7 @@ CASES = {  # name: the run, the ZeRO stage, more settings
     "3-conversations": ("chat", 3, ["train.micro_batch_size=2"]),
     "3-experts": ("moe", 3, ["train.micro_batch_size=2"]),
 }
+REPLIES = {"replies": {"max_tokens": 3}}
 BF16 = ["train.precision=bf16", "train.micro_batch_size=2"]
 # By default ZeRO-3 never shards a parameter as small as these, and one bucket would hold them all.
 SHARDED = {
@@ -88,8 +89,8 @@ def folder(tmp_path_factory):
     for config in (
         write_run(folder / "neox", train=TRAIN),
         write_chat_run(folder / "chat", short),
-        write_run(folder / "tied", "gemma2", train=short),
-        write_run(folder / "lone", facts=lone, train=short),
+        write_run(folder / "tied", "gemma2", train=short, probe=REPLIES),
+        write_run(folder / "lone", facts=lone, train=short, probe=REPLIES),
         write_run(folder / "moe", "olmoe", architecture_settings=MOE, train=short),
     ):
         ranks.train(load_config(config))
