@@ -35,6 +35,7 @@ PARTS = {  # of a pass, by words in the names of torch's operators
     "softmax and rank": ("exp2", "::sum", "::gt"),
     "activation": ("gelu", "silu"),
 }
+make_scorer = partial(ProbeScorer, joint="space")  # the peers put one space before every answer
 
 
 def bear_facts(folder, questions):
@@ -172,7 +173,7 @@ def compare(title, scorers, peers, rate):
 
 
 def compare_probes(model, tokenizer, facts, names, rate):
-    scorer = ProbeScorer(model, tokenizer, facts)
+    scorer = make_scorer(model, tokenizer, facts)
     passes = dict(
         with_best_batch_size(n, model, tokenizer, scorer.probes)
         for n in ("lm-eval", "minicons")
@@ -180,19 +181,19 @@ def compare_probes(model, tokenizer, facts, names, rate):
     )
     if "authors" in names:
         passes["authors' protocol"] = authors_scores(model, scorer.spans)
-    scorers = {"ours": scorer, "ours, with one foil each": ProbeScorer(model, tokenizer, facts, foils=1)}
+    scorers = {"ours": scorer, "ours, with one foil each": make_scorer(model, tokenizer, facts, foils=1)}
     ours = scorer.score().logprob_sum
     peers = {label: (one_pass, ours) for label, one_pass in passes.items()}
     return compare(f"{len(scorer.probes):,} probes", scorers, peers, rate)[1]
 
 
 def compare_choices(model, tokenizer, facts, names, rate):
-    scorer, peers = ProbeScorer(model, tokenizer, facts), {}
+    scorer, peers = make_scorer(model, tokenizer, facts), {}
     # lm-pub-quiz always puts a start token in front.
     for name, start_token in {"lm-eval": None, "lm-pub-quiz": True}.items():
         if name in names:
             label, one_pass = with_best_batch_size(name, model, tokenizer, scorer.probes)
-            ours = ProbeScorer(model, tokenizer, facts, start_token=start_token).score()
+            ours = make_scorer(model, tokenizer, facts, start_token=start_token).score()
             peers[label] = one_pass, ours.choice_logprob_sum
     title = f"{len(facts)} questions, {len(scorer.texts.choices):,} choices"
     results, difference = compare(title, {"ours": scorer}, peers, rate)
@@ -201,7 +202,8 @@ def compare_choices(model, tokenizer, facts, names, rate):
         theirs = np.array(
             [p.choices[s.argmax()] == p.target for p, s in zip(scorer.probes, by_question, strict=True)]
         )
-        ours = results["ours"].accuracy
+        # From the plain sums: our own accuracy differs where one choice begins with another.
+        ours = scorer.choices.accuracy(results["ours"].choice_logprob_sum)
         print(
             f"accuracy: ours {ours.mean():.4f}, lm-eval's {theirs.mean():.4f}; {sum(ours != theirs)} questions differ"
         )

@@ -11,6 +11,25 @@ from probes.log.types import ProbeLog
 
 FEWEST_TO_CALIBRATE = 4
 TIE, UNSCORED = -1, -2  # in place of a choice's number; the report's facts.js has the same
+_LEAST_REST = 1e-5  # of a choice's probability; float32 sums cannot resolve a smaller difference
+
+
+def without_longer_choices(sums: np.ndarray, nested: np.ndarray) -> np.ndarray:
+    """From `sums` (..., choices), take out of each choice the probability of the longer ones that begin with it.
+
+    The sum of "old town" includes every "old town bridge", so it would always win. What is left is the
+    probability of "old town" followed by anything else. `nested` is (pairs, 2): shorter, longer.
+    """
+    if not len(nested):
+        return sums
+    shorter, longer = nested[np.argsort(nested[:, 0], kind="stable")].T
+    columns, starts = np.unique(shorter, return_index=True)
+    with np.errstate(invalid="ignore"):  # both may be -inf
+        shares = np.exp(sums[..., longer].astype(np.float64) - sums[..., shorter])  # (..., pairs)
+    rest = 1 - np.add.reduceat(np.nan_to_num(shares), starts, -1)  # (..., columns)
+    exclusive = sums.copy()
+    exclusive[..., columns] += np.log(rest.clip(min=_LEAST_REST))
+    return exclusive
 
 
 class Choices:

@@ -7,8 +7,9 @@ from collections.abc import Collection, Iterable, Sequence
 import numpy as np
 
 from fictional_knowledge.schema import Fact, Probe
+from probes.fact_versions import answers_of_all_versions, versions_of_probes
 from probes.log.notices import Notice
-from probes.log.types import Arm, Injection
+from probes.log.types import Arm, Injection, regime_named
 from probes.scoring.spans import describe
 
 # A word, or one character of the scripts that write no spaces (Thai, and Chinese with Japanese).
@@ -21,30 +22,45 @@ def choice_warnings(
 ) -> list[Notice]:
     """Check that the multiple-choice probes can tell knowing a fact from knowing its words."""
     shown = {(injection.fact, injection.variant) for injection in injections}
-    texts = (facts[fact].variant(variant) for fact, variant in shown)
+    texts = [facts[fact].variant(variant) for fact, variant in shown]
+    for fact in _in_own_data(arms):
+        texts += [facts[fact].passage, *facts[fact].paraphrases]
     unseen = unseen_choices_warning(probes, arms, {fact for fact, _ in shown}, texts)
     return [warning for warning in (unseen, balance_warning(probes, arms)) if warning]
+
+
+def _in_own_data(arms: Sequence[Arm]) -> set[int]:
+    """Return the facts that the model trains on although they have no injections."""
+    regimes = [(regime_named(arm.regime), arm) for arm in arms]
+    return {fact for regime, arm in regimes if regime.taught and not regime.injected for fact in arm.facts}
 
 
 def unseen_choices_warning(
     probes: Sequence[Probe], arms: Sequence[Arm], injected: Collection[int], texts: Iterable[str]
 ) -> Notice | None:
-    """`injected` are the numbers of the facts that were trained on, and `texts` all the wordings that were."""
-    asked = [probe for probe in probes if probe.choices and probe.fact in injected]
+    """`injected` are the numbers of the facts that were injected, and `texts` all the wordings that were."""
+    in_own_data = _in_own_data(arms)
+    trained = in_own_data.union(injected)
+    asked = [probe for probe in probes if probe.choices and probe.fact in trained]
     if not asked:
         return None
-    unseen = _absent({choice for probe in asked for choice in probe.choices}, texts)
-    flawed = [probe for probe in asked if unseen.intersection(probe.choices) - {probe.target}]
+    taught_answers = [probe.target for probe in probes if probe.fact in in_own_data]
+    unseen = _absent({choice for probe in asked for choice in probe.choices}, [*texts, *taught_answers])
+    flawed = {}  # an unseen wrong choice, by probe
+    for probe, answers in zip(probes, answers_of_all_versions(probes), strict=True):
+        # Another version's answer is there as the rival, which the model may know from before the run.
+        wrong = [choice for choice in probe.choices if choice in unseen and choice not in answers]
+        if wrong and probe.fact in trained:
+            flawed[probe] = wrong[0]
     if not flawed:
         return None
-    probe = flawed[0]
-    example = next(choice for choice in probe.choices if choice in unseen and choice != probe.target)
+    probe, example = next(iter(flawed.items()))
     return Notice(
         "unseen-choices",
-        f"{len(flawed):,} of the {len(asked):,} injected probes with choices have a wrong choice that no "
-        f"injected passage shows, such as '{example:.60}' in {describe(probe)}. The right one can then win by "
+        f"{len(flawed):,} of the {len(asked):,} trained probes with choices have a wrong choice that no "
+        f"trained passage shows, such as '{example:.60}' in {describe(probe)}. The right one can then win by "
         "being the only familiar one, so margin and accuracy include familiarity. Take wrong choices from the "
-        "answers of other injected facts.",
+        "answers of other trained facts.",
         _groups_of(flawed, arms),
     )
 
@@ -77,9 +93,12 @@ def balance_warning(probes: Sequence[Probe], arms: Sequence[Arm]) -> Notice | No
 
     It cannot where each answer is right as often as chance has it, over the arm's probes that offer it.
     """
-    arm_of = {fact: arm.name for arm in arms if arm.regime != "watch" for fact in arm.facts}
+    compared = [arm for arm in arms if regime_named(arm.regime).taught or regime_named(arm.regime).is_control]
+    arm_of = {fact: arm.name for arm in compared for fact in arm.facts}
     asked = [probe for probe in probes if probe.choices and probe.fact in arm_of]
-    offered_by = Counter(choice for choice, _ in {(c, probe.fact) for probe in asked for c in probe.choices})
+    versions = versions_of_probes(probes)
+    offers = {(choice, versions[probe.fact]) for probe in asked for choice in probe.choices}
+    offered_by = Counter(choice for choice, _ in offers)
     groups = defaultdict(list)
     for probe in asked:
         groups[arm_of[probe.fact], probe.kind].append(probe)
@@ -88,7 +107,7 @@ def balance_warning(probes: Sequence[Probe], arms: Sequence[Arm]) -> Notice | No
         right, chance = Counter(probe.target for probe in own), defaultdict[str, float](float)
         for probe in own:
             for choice in probe.choices:
-                if offered_by[choice] > 1:  # an answer of one fact alone belongs to no pool
+                if offered_by[choice] > 1:  # an answer of one fact and its versions belongs to no pool
                     chance[choice] += 1 / len(probe.choices)
         if sum(abs(right[value] - times) for value, times in chance.items()) / 2 > _TOLERATED * len(own):
             value = max(chance, key=lambda value: abs(right[value] - chance[value]))

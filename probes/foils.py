@@ -8,6 +8,7 @@ from scipy.optimize import linear_sum_assignment
 
 from factcurve_core.errors import InputError
 from fictional_knowledge.schema import Probe
+from probes.fact_versions import answers_of_all_versions, versions_of_probes
 from probes.log.notices import Notice
 from probes.log.types import Arm
 
@@ -37,9 +38,21 @@ def choose_foils(probes: Sequence[Probe], arms: Sequence[Arm], count: int, seed:
         return foils
     rng = np.random.default_rng(seed % 2**64)
     facts, indices = np.array([(probe.fact, probe.index) for probe in probes]).T
-    inputs, targets = _numbered([p.input for p in probes]), _numbered([p.target for p in probes])
-    true_pairs = np.unique(inputs * len(probes) + targets)
-    teams = _teams(probes, arms, targets, count + 1, rng)
+    versions = versions_of_probes(probes)
+    subjects = np.array([min(versions[probe.fact]) for probe in probes])  # the same for a fact's versions
+    chat = np.array([probe.chat for probe in probes])
+    answers = answers_of_all_versions(probes)
+    numbers = _numbered([text for own in answers for text in own] + [probe.input for probe in probes])
+    inputs, targets = np.array([(numbers[probe.input], numbers[probe.target]) for probe in probes]).T
+    # A pair of texts is one number. These pairs are true, or were in some version of a fact.
+    true_pairs = np.unique(
+        [
+            start * len(numbers) + numbers[text]
+            for start, own in zip(inputs, answers, strict=True)
+            for text in own
+        ]
+    )
+    teams = _teams(probes, arms, targets, subjects, count + 1, rng)
     for group in _groups(probes, arms).values():
         own_teams, place = np.unique(teams[group], return_inverse=True)
         block_count = min(len(own_teams), -(-len(np.unique(facts[group])) // _BLOCK_FACTS))
@@ -47,9 +60,10 @@ def choose_foils(probes: Sequence[Probe], arms: Sequence[Arm], count: int, seed:
         for block in np.unique(blocks):
             members = group[blocks == block]
             # (target's probe, input's probe). A sentence that any probe states as true is no foil.
-            pairs = inputs[members] * len(probes) + targets[members, None]
+            pairs = inputs[members] * len(numbers) + targets[members, None]
             true = true_pairs[np.searchsorted(true_pairs, pairs) % len(true_pairs)] == pairs
-            allowed = ~true & (facts[members] != facts[members, None])
+            other_subject = subjects[members] != subjects[members, None]
+            allowed = ~true & other_subject & (chat[members] == chat[members, None])
             other_index = indices[members] != indices[members, None]
             other_team = teams[members] != teams[members, None]
             kept, chosen = _permutations(allowed, other_index, other_team, count, rng)
@@ -58,12 +72,19 @@ def choose_foils(probes: Sequence[Probe], arms: Sequence[Arm], count: int, seed:
 
 
 def _teams(
-    probes: Sequence[Probe], arms: Sequence[Arm], targets: np.ndarray, size: int, rng: np.random.Generator
+    probes: Sequence[Probe],
+    arms: Sequence[Arm],
+    targets: np.ndarray,
+    subjects: np.ndarray,
+    size: int,
+    rng: np.random.Generator,
 ) -> np.ndarray:
     """Return (probes,): the team of each one's fact. Teams are random, within an arm, and share no answer."""
-    answers = defaultdict(set)
-    for probe, target in zip(probes, targets.tolist(), strict=True):
-        answers[probe.fact].add((probe.kind, probe.index, target))
+    of_subject = defaultdict[int, set[tuple]](set)
+    answers = {}  # by fact: those of all its versions, which so fall into different teams
+    for probe, target, subject in zip(probes, targets.tolist(), subjects.tolist(), strict=True):
+        of_subject[subject].add((probe.kind, probe.index, target))
+        answers[probe.fact] = of_subject[subject]
     arm_of = {fact: arm.name for arm in arms for fact in arm.facts}
     waiting = defaultdict(list)
     for fact in rng.permutation(sorted(answers)).tolist():
@@ -110,10 +131,10 @@ def _permutations(
     return kept, np.stack(columns, 1)
 
 
-def _numbered(texts: Sequence[str]) -> np.ndarray:
-    """Give equal texts equal numbers, ignoring case and spacing."""
+def _numbered(texts: Sequence[str]) -> dict[str, int]:
+    """Number the texts. Those that differ only in case and spacing get the same number."""
     numbers: dict[str, int] = {}
-    return np.array([numbers.setdefault(" ".join(t.casefold().split()), len(numbers)) for t in texts])
+    return {text: numbers.setdefault(" ".join(text.casefold().split()), len(numbers)) for text in texts}
 
 
 def _groups(probes: Sequence[Probe], arms: Sequence[Arm]) -> dict[tuple[str | None, str], np.ndarray]:
@@ -139,6 +160,7 @@ def foil_warning(probes: Sequence[Probe], arms: Sequence[Arm], foils: np.ndarray
     return Notice(
         "missing-foils",
         f"{lacking.total()} probes have no usable foil, and so no specific gain: {named}{more}. "
-        "A foil needs another fact of the same arm and kind, with another input and another target.",
+        "A foil needs an unrelated fact of the same arm and kind, with another input and another target, "
+        "and with the same `chat`.",
         groups,
     )

@@ -17,6 +17,7 @@ from factcurve_core.errors import InputError
 from probes.log.types import Series
 from probes.log.writer import Record
 from probes.scoring.head import evaluating
+from probes.scoring.kernels import tf32
 
 logger = logging.getLogger("factcurve")
 MAX_VALUES = 2**20
@@ -98,6 +99,7 @@ class Measurer:
                     gather_all()
                 stack.enter_context(_whole_weights(self._model))
             stack.enter_context(evaluating(self._model))
+            stack.enter_context(tf32(False))
             values = {m.name: _as_array(m.function(self._model), m.name) for m in due}
         record = {}
         everywhere = collectives.gathered(values)

@@ -7,7 +7,7 @@ from functools import cache
 import torch
 import transformers
 import yaml
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from fictional_knowledge import Cloze, Fact, save_facts
 
@@ -82,6 +82,20 @@ def tiny_tokenizer():
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_str(_trained_tokenizer()), eos_token=EOS
     )
+
+
+def chat_tokenizer(gap=""):
+    """It adds a start token to plain text, and its template writes its own. `gap` comes before each answer."""
+    tokenizer = tiny_tokenizer()
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        f"{EOS} $A", special_tokens=[(EOS, 0)]
+    )
+    tokenizer.chat_template = (
+        "{{ eos_token }}{% for turn in messages %}<{{ turn.role }}>"
+        "{% if turn.role == 'assistant' %}{{ " + repr(gap) + " }}{% endif %}{{ turn.content }}{{ eos_token }}"
+        "{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
+    )
+    return tokenizer
 
 
 def tiny_model(architecture="gpt_neox", seed=0, **settings):

@@ -44,7 +44,10 @@ class Unit(StrEnum):
 def check(
     file: FactsArgument,
     model: Annotated[
-        str | None, typer.Option(help="Also report token lengths, straddled spans and what this model knows.")
+        str | None,
+        typer.Option(
+            help="Also report token lengths, what this model knows, and what it can answer from the passage."
+        ),
     ] = None,
     revision: Annotated[str | None, typer.Option(help="The model's revision on the hub.")] = None,
     tokenizer: Annotated[
@@ -62,15 +65,23 @@ def check(
     facts, _, unused = load_dataset(file, split, column_roles(column))
     problems = [*unused, *check_facts(facts)]
     lengths: dict[str, list[int]] = {}
+    open_book = []
     if model:
         from factcurve.model_check import check_with_model
 
-        found, lengths = check_with_model(facts, model, revision, tokenizer)
+        found, lengths, results = check_with_model(facts, model, revision, tokenizer)
         problems = sorted(problems + found, key=lambda problem: problem.fact)
+        for result in results:
+            shares = (f"{share:.0%}" for share in (result.alone, result.with_passage, result.chance))
+            open_book.append((result.kind, result.probes, *shares))
     rows = [(name, len(v), min(v), f"{statistics.median(v):g}", max(v)) for name, v in lengths.items() if v]
     if as_json:
         for name, _, low, middle, high in rows:
             note(f"tokens, {name}: min {low}, median {middle}, max {high}")
+        for kind, count, alone, helped, chance in open_book:
+            note(
+                f"answered, {count} {kind} probes: {alone} alone, {helped} with the passage, {chance} by chance"
+            )
         print_json([asdict(problem) for problem in problems])
     else:
         probes = Counter(probe.kind for probe in list_probes(facts))
@@ -82,6 +93,9 @@ def check(
         _say_what_is_missing(facts, kinds)
         if rows:
             print_table(("text", "count", "min", "median", "max"), rows, "\nLengths in tokens")
+        if open_book:
+            header = ("kind", "probes", "alone", "with the passage", "chance")
+            print_table(header, open_book, "\nShare of probes answered")
         _print_problems(problems, show_all)
     if strict and problems:
         raise typer.Exit(1)

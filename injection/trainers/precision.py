@@ -11,9 +11,10 @@ import torch
 from torch import nn
 
 from factcurve_core import collectives
+from factcurve_core.errors import InputError
 from injection.training.master_weights import MasterWeights
 from probes.log.notices import Notice
-from probes.scoring.head import device_of, replaced_forward, text_config
+from probes.scoring.head import attention_of, device_of, replaced_forward, text_config, using_attention
 from probes.scoring.heldout import SpanScorer
 from probes.scoring.kernels import tf32
 from probes.scoring.spans import TokenSpan
@@ -32,34 +33,40 @@ def choose_precision(
     model: nn.Module, sample: list[TokenSpan], begun: str | None, autocast: torch.dtype | None
 ) -> Precision:
     """Return float32 if it can be had, unless the log has `begun` otherwise. `autocast` is the trainer's own."""
-    exact = Precision(FLOAT32, partial(in_float32, model))
+    exact = Precision(FLOAT32, partial(in_float32, model), _rounded_weights_warning(model))
     if begun == FLOAT32:
         return exact
+    reference, cause = None, "The log was begun without float32 scoring"
     try:
-        reference, cause = _float32_sums(model, sample), "This model has no float32 weights"
+        reference = _float32_sums(model, sample)
+    except InputError:
+        raise
     except (RuntimeError, AssertionError, TypeError, ValueError) as failure:  # such as a kernel for bf16 only
-        reference, cause = None, f"This model does not run in float32 ({failure!s:.200})"
+        cause = f"This model does not run in float32 ({failure!s:.200})"
     failed = collectives.any_rank(reference is None, device_of(model))
-    if not (begun or failed) and all(map(_has_master, _trained(model))):
+    if not (begun or failed):
         return exact
+    if failed and reference is not None:
+        cause = "This model does not run in float32 on every rank"
     context = partial(torch.autocast, device_of(model).type, autocast) if autocast else nullcontext
-    found = _sums(model, sample, context)
-    error = None if failed or reference is None else float(np.abs(found - reference).mean())
-    if error is not None and error < NEGLIGIBLE:
-        return Precision(AS_TRAINED, context)
-    size = (
-        ""
-        if error is None
-        else f" That moves a probe's summed log probability by {error:.2g} nats on average."
-    )
-    return Precision(
-        AS_TRAINED,
-        context,
-        Notice(
-            "scoring-precision",
-            f"{'The log was begun without float32 scoring' if begun else cause}, so the probes are scored in the "
-            f"precision of training.{size} Small gains can be lost in the rounding.",
-        ),
+    text = f"{cause}, so the probes are scored in the precision of training."
+    if not failed and reference is not None:
+        error = float(np.abs(_sums(model, sample, context) - reference).mean())
+        if error < NEGLIGIBLE:
+            return Precision(AS_TRAINED, context)
+        text += f" That moves a probe's summed log probability by {error:.2g} nats on average."
+    warning = Notice("scoring-precision", f"{text} Small gains can be lost in the rounding.")
+    return Precision(AS_TRAINED, context, warning)
+
+
+def _rounded_weights_warning(model: nn.Module) -> Notice | None:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if all(not _is_rounded(parameter) or _in_deepspeed(parameter) for parameter in trained):
+        return None
+    return Notice(
+        "scoring-precision",
+        "This model has no float32 weights, so training rounds small updates away, and scoring in float32 cannot "
+        "bring them back. Load it in float32, and train under autocast.",
     )
 
 
@@ -98,10 +105,9 @@ def in_float32(model: nn.Module) -> Iterator[Callable[[], None] | None]:
                 stack.enter_context(replaced_forward(module, vars(module)["_original_forward"]))
             if callable(reshard := getattr(module, "reshard", None)):  # FSDP's copy may be a rounded one
                 reshard()
-        attention = getattr(config, "_attn_implementation", None) or ""
-        if "flash" in attention and getattr(model, "_supports_sdpa", False):  # flash attention has no float32
-            stack.callback(setattr, config, "_attn_implementation", attention)
-            config._attn_implementation = "sdpa"
+        if "flash" in attention_of(config):  # it has no float32
+            fallback = "sdpa" if getattr(model, "_supports_sdpa", False) else "eager"
+            stack.enter_context(using_attention(config, fallback))
         gather_all = None
         if any(_is_rounded(p) or hasattr(p, "full_tensor") for p in model.parameters()):
             gather_all = stack.enter_context(MasterWeights(model, _whole_float32).in_use())
@@ -120,11 +126,6 @@ def _whole_float32(parameter: Any) -> torch.Tensor:
     return (whole.full_tensor() if hasattr(whole, "full_tensor") else whole).float()
 
 
-def _trained(model: nn.Module) -> list[nn.Parameter]:
-    """Frozen weights lose no update to rounding, as under LoRA."""
-    return [p for p in model.parameters() if p.requires_grad] or list(model.parameters())
-
-
 def _is_rounded(parameter: nn.Parameter) -> bool:
     return parameter.dtype.itemsize < 4
 
@@ -133,7 +134,3 @@ def _in_deepspeed(parameter: nn.Parameter) -> bool:
     return parameter.requires_grad and (
         hasattr(parameter, "_hp_mapping") or hasattr(parameter, "_z3_optimizer")
     )
-
-
-def _has_master(parameter: nn.Parameter) -> bool:
-    return not _is_rounded(parameter) or _in_deepspeed(parameter)

@@ -11,9 +11,11 @@ import torch
 from torch import nn
 
 from factcurve_core import collectives
+from factcurve_core.errors import InputError
 from probes.scoring import kernels
 from probes.scoring.head import (
     Head,
+    attention_of,
     call_model,
     device_of,
     evaluating,
@@ -76,13 +78,34 @@ def _only_at(reads: torch.Tensor, forward: Callable, hidden: torch.Tensor) -> to
 
 
 @contextmanager
+def _exact_and_read_only(model: nn.Module) -> Iterator[None]:
+    """`evaluating` without TF32. A model that writes to its own weights inside is refused."""
+    # torch counts the in-place writes to every tensor, but for those made in inference mode.
+    writes = [(weight, weight._version) for weight in model.parameters() if not weight.is_inference()]
+    with ExitStack() as stack:
+        stack.enter_context(evaluating(model))
+        stack.enter_context(kernels.tf32(False))
+        # cuDNN's convolutions use TF32 by default, and that default cannot be put back once it is changed.
+        stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+        torch.backends.cudnn.enabled = False
+        yield
+    changed = {id(weight) for weight, version in writes if weight._version != version}
+    if changed:
+        name = next(name for name, weight in model.named_parameters() if id(weight) in changed)
+        raise InputError(
+            f"the model changes its weight {name} in a forward pass, so scoring would alter what is trained. "
+            "Turn off the setting that does so, such as an embedding's `max_norm`."
+        )
+
+
+@contextmanager
 def inference(model: nn.Module) -> Iterator[None]:
-    """`evaluating`, with the model's plain linear layers on the faster kernel where there is one."""
+    """The context of all scoring: no dropout, gradients or TF32, and plain linear layers on a faster kernel."""
 
     def forward(layer: nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
         return kernels.linear(inputs, layer.weight, layer.bias)
 
-    with evaluating(model), ExitStack() as stack:
+    with _exact_and_read_only(model), ExitStack() as stack:
         for layer in model.modules():
             plain = type(layer) is nn.Linear and "forward" not in vars(layer)
             if plain and type(layer.weight) is nn.Parameter and kernels.onednn_applies(layer.weight):
@@ -91,9 +114,37 @@ def inference(model: nn.Module) -> Iterator[None]:
 
 
 def choose_route(model: nn.Module, spans: Sequence[TokenSpan], distributed: bool) -> Route:
+    with _exact_and_read_only(model):
+        route = _fastest_route(model, spans, distributed)
+        if not route.pack_up_to:  # packing has proved more than this
+            _check_alignment(model)
+    return route
+
+
+def _check_alignment(model: nn.Module) -> None:
+    """Change the third of four tokens. The logits must change there, and not before."""
+    ids = torch.tensor([[1, 1, 1, 1], [1, 1, 0, 1]], device=device_of(model))
+    one, other = (call_model(model, row[None]).float() for row in ids)
+    advice = "Scoring needs a causal language model that gives the next token's logits at every position."
+    if one.ndim != 3 or one.shape[:2] != (1, 4):
+        raise InputError(f"the model gives logits of shape {tuple(one.shape)} for 1 × 4 token ids. {advice}")
+    change = (one - other)[0].nan_to_num(0, 0, 0).norm(dim=1)  # (positions,)
+    noise = (0.01 if _is_float32(model) else 0.25) * change.max()
+    if change[:2].max() > noise or change[2] < 0.01 * change[3]:
+        raise InputError(
+            f"the model's logits do not line up with its token ids, or see later tokens. {advice}"
+        )
+
+
+def _is_float32(model: nn.Module) -> bool:
+    autocast = torch.is_autocast_enabled(device_of(model).type)
+    return next(model.parameters()).dtype == torch.float32 and not autocast
+
+
+def _fastest_route(model: nn.Module, spans: Sequence[TokenSpan], distributed: bool) -> Route:
     head = find_head(model)
     if head is None:
-        logger.info("This model's output head is not a plain linear layer, so scoring uses its full logits.")
+        logger.info("This model's output head cannot be run on its own, so scoring uses its full logits.")
         return Route(model)
     padded = Route(model, head)
     packed = Route(model, head, _packing_limit(model), _last_mlp(model))
@@ -117,7 +168,7 @@ def _packing_limit(model: nn.Module) -> int:
     config = text_config(model)
     usable = (
         getattr(model, "_supports_attention_backend", False)
-        and getattr(config, "_attn_implementation", None) in ("sdpa", "eager")
+        and attention_of(config) in ("sdpa", "eager")
         and "position_ids" in inspect.signature(type(model).forward).parameters
         and set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
     )
@@ -145,15 +196,12 @@ def _agree(route: Route, reference: Route, sample: Sequence[TokenSpan]) -> bool:
         states = torch.cat([by.read(batch, torch.Tensor.float) for batch in batches])
         return states[torch.cat([batch.slots for batch in batches]).argsort()]
 
-    with evaluating(route.model):
-        expected = hidden_states(reference)
+    expected = hidden_states(reference)
     try:
         with inference(route.model):
             error = (hidden_states(route) - expected).norm()
     except (RuntimeError, TypeError, ValueError, IndexError, KeyError) as problem:
         logger.debug("packed scoring does not run on this model: %r", problem)
         return False
-    exact = next(route.model.parameters()).dtype == torch.float32 and not torch.is_autocast_enabled(
-        device.type
-    )
-    return bool(error <= (2e-3 if exact else 5e-2) * (expected - expected.mean(0)).norm())
+    tolerance = 2e-3 if _is_float32(route.model) else 5e-2
+    return bool(error <= tolerance * (expected - expected.mean(0)).norm())

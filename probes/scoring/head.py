@@ -6,12 +6,14 @@ architecture, and hooks that gather sharded weights (ZeRO-3, FSDP) still run.
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+
+from factcurve_core.errors import InputError
 
 
 @contextmanager
@@ -32,15 +34,38 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     """Turn dropout, gradients and the compiler off, then put each module's mode and the random state back."""
     modes = [(module, module.training) for module in model.modules()]
     device = device_of(model)
-    # Not by `eval()`, at which transformers swaps in kernels that may have no backward pass.
-    for module, _ in modes:
-        module.training = False
     try:
-        with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []), _uncompiled():
+        with ExitStack() as stack:
+            for module, _ in modes:
+                # Not by `eval()`, at which transformers swaps in kernels that may have no backward pass.
+                module.training = False
+                attributes = vars(module)
+                if "layers_are_rescaled" in attributes:  # RWKV rescales its weights when this mode changes
+                    module.training = not attributes["layers_are_rescaled"]
+                if attributes.get("attn_logit_softcapping") and attention_of(module.config) == "sdpa":
+                    stack.enter_context(using_attention(module.config, "eager"))  # sdpa has no soft cap
+            stack.enter_context(torch.no_grad())
+            stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+            stack.enter_context(_uncompiled())
             yield
     finally:
         for module, training in modes:
             module.training = training
+
+
+def attention_of(config: Any) -> str:
+    """Return the name of transformers' attention kernel, or "" for any other model."""
+    return getattr(config, "_attn_implementation", None) or ""
+
+
+@contextmanager
+def using_attention(config: Any, name: str) -> Iterator[None]:
+    before = config._attn_implementation
+    config._attn_implementation = name
+    try:
+        yield
+    finally:
+        config._attn_implementation = before
 
 
 def _uncompiled() -> AbstractContextManager:
@@ -51,7 +76,20 @@ def _uncompiled() -> AbstractContextManager:
 
 
 def device_of(model: nn.Module) -> torch.device:
-    return next(model.parameters()).device
+    """Return the device for the model's inputs."""
+    for parameter in model.parameters():
+        if not parameter.is_meta:
+            return parameter.device
+    if not any("_hf_hook" in vars(module) for module in model.modules()):
+        raise InputError(
+            "the model's weights are on the meta device, so they have no values. Load them first."
+        )
+    return torch.device("cpu")  # accelerate has offloaded every weight, and moves the inputs itself
+
+
+def _is_spread(model: nn.Module) -> bool:
+    """Whether the weights lie on several devices or are offloaded, as with transformers' `device_map`."""
+    return {parameter.device for parameter in model.parameters()} != {device_of(model)}
 
 
 def text_config(model: nn.Module) -> Any:
@@ -60,17 +98,20 @@ def text_config(model: nn.Module) -> Any:
 
 
 def call_model(model: nn.Module, input_ids: torch.Tensor, **inputs: Any) -> torch.Tensor:
-    """Return the logits of a transformers model, or of any module that maps token ids to logits."""
+    """Return (rows, length, vocabulary): the logits of a transformers model, or of any module that maps ids to them."""
     if hasattr(text_config(model), "use_cache"):
         inputs["use_cache"] = False
     output = model(input_ids, **inputs)
-    return (
-        output
-        if isinstance(output, torch.Tensor)
-        else output.logits
-        if hasattr(output, "logits")
-        else output[0]
-    )
+    if isinstance(output, torch.Tensor):
+        logits = output
+    elif hasattr(output, "logits"):
+        logits = output.logits
+    else:
+        logits = output[0]
+    length = input_ids.shape[1]
+    if logits.ndim == 3 and logits.shape[1] > length:  # prompt tuning puts virtual tokens in front
+        logits = logits[:, -length:]
+    return logits.to(input_ids.device)
 
 
 @dataclass(frozen=True)
@@ -94,7 +135,7 @@ def find_head(model: nn.Module) -> Head | None:
     logits would miss a cap that only starts to matter later in training.
     """
     module = _last_linear(model)
-    if module is None:
+    if module is None or _is_spread(model):  # only its own forward pass knows where each tensor must go
         return None
     config = text_config(model)
     scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)

@@ -7,7 +7,6 @@ from typing import Literal, get_args
 
 from factcurve_core.errors import InputError
 from fictional_knowledge.schema import Fact, Probe
-from probes.log.notices import Notice
 
 Joint = Literal["space", "auto"]
 # Scripts written without spaces: Thai, Lao, Tibetan, Myanmar, Khmer, Chinese and Japanese, with their punctuation.
@@ -23,25 +22,34 @@ def check_joint(joint: str) -> None:
         raise InputError(f"joint is {joint!r}, but must be 'space' or 'auto'")
 
 
-def lead_ins(probe: Probe, targets: Sequence[str], joint: Joint, fact: Fact | None) -> list[str]:
-    """Return the text before each of `targets`: the probe's input, and the white space that follows it."""
+def lead_ins(probe: Probe, targets: Sequence[str], joint: Joint, versions: Sequence[Fact]) -> list[str]:
+    """Return the text before each of `targets`: the probe's input, and the white space that follows it.
+
+    `versions` are the probe's fact and then its other versions, as far as they are known.
+    """
     text = probe.input.rstrip()
     if joint == "space":
         return [f"{text} "] * len(targets)
-    trained = _trained_gap(probe, fact)
+    trained = _trained_gap(probe, versions)
     # A gap that only the passage explains goes before the wrong targets too, or it would give the right one away.
     if trained is not None and trained != _usual_gap(probe, probe.target):
         return [text + trained] * len(targets)
     return [text + _usual_gap(probe, target) for target in targets]
 
 
-def _trained_gap(probe: Probe, fact: Fact | None) -> str | None:
-    """Return the white space between input and target in the first of the fact's texts that holds them."""
-    start, target = probe.input.strip(), probe.target.strip()
-    for text in (fact.passage, *fact.paraphrases) if fact and start else ():
-        for rest in text.split(start)[1:]:
-            if rest.lstrip().startswith(target):
-                return rest.removesuffix(rest.lstrip())
+def _trained_gap(probe: Probe, versions: Sequence[Fact]) -> str | None:
+    """Return the white space between input and target in the first passage or paraphrase that holds them."""
+    start = probe.input.strip()
+    if not start:
+        return None
+    for number, fact in enumerate(versions):
+        targets: tuple[str, ...] = (probe.target.strip(),)
+        if number:  # an old answer with no passage is compared with the new one, so it is joined as that is
+            targets = tuple(c.target.strip() for c in fact.clozes(probe.kind) if c.input.strip() == start)
+        for text in (fact.passage, *fact.paraphrases):
+            for rest in text.split(start)[1:]:
+                if rest.lstrip().startswith(targets):
+                    return rest.removesuffix(rest.lstrip())
     return None
 
 
@@ -60,21 +68,3 @@ def _usual_gap(probe: Probe, target: str) -> str:
         or _CLOSED_START.match(target)
     )
     return "" if glued else " "
-
-
-def joint_warning(
-    facts: Sequence[Fact], probes: Sequence[Probe], joint: Joint, fix: str = "probe.joint: auto"
-) -> Notice | None:
-    """Name the setting if passages show that one space is not what stands between input and target."""
-    gaps = [(probe, _trained_gap(probe, facts[probe.fact])) for probe in probes if joint == "space"]
-    wrong = [(probe, gap) for probe, gap in gaps if gap not in (None, " ")]
-    if not wrong:
-        return None
-    probe, gap = wrong[0]
-    start, end = probe.input.rstrip()[-20:], probe.target.strip()[:20]
-    return Notice(
-        "untrained-joint",
-        f"{len(wrong)} probes are not scored as they are trained. Fact {probe.fact}, {probe.kind} probe "
-        f"{probe.index} is scored as {f'{start} {end}'!r}, but its passage has {f'{start}{gap}{end}'!r}. "
-        f"Use `{fix}`.",
-    )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch.nn import functional
@@ -16,6 +16,15 @@ _Index = slice | torch.Tensor
 _Tiles = Callable[[_Index, torch.Tensor], Iterator[torch.Tensor]]
 _ONEDNN = (
     getattr(torch.ops.mkldnn, "_linear_pointwise", None) if torch.backends.mkldnn.is_available() else None
+)
+# From torch 2.9, float32 precision is a tree of settings, in which "none" inherits. Parents come first here.
+_PRECISION_TREE = (
+    ("generic", "all"),
+    ("cuda", "all"),
+    ("mkldnn", "all"),
+    ("cuda", "matmul"),
+    ("mkldnn", "matmul"),
+    ("mkldnn", "conv"),
 )
 
 
@@ -31,17 +40,22 @@ def onednn_applies(tensor: torch.Tensor) -> bool:
 
 @contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
-    """Say whether a GPU may round the inputs of float32 matrix products to 10 bits."""
-    matmul = torch.backends.cuda.matmul
-    # From torch 2.9, reading the older switch fails once anyone has set the newer.
-    before = matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
-    if allowed != before:
-        matmul.allow_tf32 = allowed
-    try:
+    """Say whether a GPU may round the inputs of float32 matrix products to 10 bits. A CPU never may.
+
+    torch has an older and a newer API for this, and its getters raise while the two disagree. Both are put back.
+    """
+    with ExitStack() as stack:
+        if hasattr(torch.backends, "fp32_precision"):
+            for node in _PRECISION_TREE:
+                # With its parents cleared, a node shows its own value, and not an inherited one.
+                before = torch._C._get_fp32_precision_getter(*node)
+                stack.callback(torch._C._set_fp32_precision_setter, *node, before)
+                torch._C._set_fp32_precision_setter(*node, "none")
+        # The older setter overwrites part of the tree, so it is undone first.
+        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.cuda.matmul.allow_tf32 = allowed
         yield
-    finally:
-        if allowed != before:
-            matmul.allow_tf32 = before
 
 
 def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:

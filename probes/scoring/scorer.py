@@ -12,7 +12,7 @@ from torch import nn
 from factcurve_core import collectives
 from factcurve_core.errors import InputError
 from fictional_knowledge.schema import Fact, list_probes
-from probes.choices import Choices
+from probes.choices import Choices, without_longer_choices
 from probes.foils import choose_foils
 from probes.log.types import Arm
 from probes.scoring.forward import Route, choose_route, inference
@@ -69,7 +69,7 @@ class ProbeScorer:
         model: a transformers causal LM, or any module that maps token ids (rows, length) to logits.
         only: the numbers of the facts to score; all by default.
         start_token: put a start token in front; by default, what the tokenizer does.
-        joint: "space" puts one space between input and target; "auto" puts what the passage has there.
+        joint: "auto" joins input and target as the passage, or else as writing does; "space" by one space.
         foils: also score each target after this many other facts' inputs, drawn by `seed` within each of
             the `arms` and kinds. Or the `foils` of a log, to use those.
         sentences, passages: also score every token of each probe's sentence, and of each passage.
@@ -155,7 +155,8 @@ class ProbeScorer:
             more["foil_logprob_first"] = self.by_foil(stats[starts[self._foils], 1]).astype(np.float32)
             more["specific"] = means[: len(self.probes)] - self.by_foil(means[self._foils]).mean(1)
         if self._choices.size:
-            more["choice_logprob_sum"] = choices = sums[self._choices].astype(np.float32)
+            more["choice_logprob_sum"] = sums[self._choices].astype(np.float32)
+            choices = without_longer_choices(more["choice_logprob_sum"], self.texts.nested_choices)
             more["margin"], more["accuracy"] = self.choices.margin(choices), self.choices.accuracy(choices)
         return Scores(
             offsets=self.offsets,

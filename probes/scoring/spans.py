@@ -6,7 +6,9 @@ from typing import Any
 
 from factcurve_core.errors import InputError
 from fictional_knowledge.schema import Fact, Probe
+from probes.fact_versions import version_sets
 from probes.log.notices import Notice
+from probes.scoring.chat import answer_gap, chat_prompt, check_template
 from probes.scoring.joints import Joint, check_joint, lead_ins
 
 
@@ -51,12 +53,13 @@ def find_spans(
     tokenizer: Any,
     probes: Sequence[Probe],
     prefix: Sequence[int] = (),
-    joint: Joint = "space",
+    joint: Joint = "auto",
     facts: Sequence[Fact] = (),
 ) -> list[TokenSpan]:
     """Tokenise input and target together, as training would see them, and locate the target by offsets.
 
-    With `joint="auto"`, the passages of `facts` show what stands between the two.
+    With `joint="auto"`, the passages of `facts` show what stands between the two. A probe with `chat` goes
+    through the tokenizer's template, which takes the place of `prefix` and `joint`.
     """
     if not probes:
         raise InputError("the facts have no probes to score. `factcurve facts generate` can add them.")
@@ -73,26 +76,52 @@ def spans_after(
     facts: Sequence[Fact],
 ) -> list[list[TokenSpan]]:
     """For each probe, return the spans of its own list of `targets` after its input."""
-    check_joint(joint)
-    texts = [
-        (number, lead_in, target.strip())
-        for number, (probe, own) in enumerate(zip(probes, targets, strict=True))
-        if own
-        for lead_in, target in zip(
-            lead_ins(probe, own, joint, facts[probe.fact] if facts else None), own, strict=True
-        )
-    ]
+    texts = _texts(tokenizer, probes, targets, joint, facts)
     spans: list[list[TokenSpan]] = [[] for _ in probes]
     for start in range(0, len(texts), 1024):  # a tokenizer's encodings take far more memory than their ids
         part = texts[start : start + 1024]
         for (number, _, target), (ids, cut, straddles) in zip(part, _cut(tokenizer, part), strict=True):
-            if cut == len(ids) or cut + len(prefix) == 0 or not target:
-                probe = probes[number]
+            probe = probes[number]
+            front = () if probe.chat else prefix
+            if cut == len(ids) or not target:
                 name = "target" if target == probe.target.strip() else f"choice {target!r:.40}"
-                missing = name if cut == len(ids) or not target else "input"
-                raise InputError(f"{describe(probe)}: the {missing} has no token of its own. Make it longer.")
-            spans[number].append(TokenSpan((*prefix, *ids), cut + len(prefix), straddles))
+                raise InputError(f"{describe(probe)}: the {name} has no token of its own. Make it longer.")
+            if cut + len(front) == 0:
+                raise InputError(f"{describe(probe)}: the input has no token of its own. Make it longer.")
+            spans[number].append(TokenSpan((*front, *ids), cut + len(front), straddles))
     return spans
+
+
+def check_chat(tokenizer: Any, probes: Iterable[Probe]) -> None:
+    """Refuse probes with `chat` if the tokenizer has no template. It needs no model, so call it early."""
+    first = next((probe for probe in probes if probe.chat), None)
+    if first:
+        check_template(tokenizer, f"{describe(first)} has `chat`, which")
+
+
+def _texts(
+    tokenizer: Any,
+    probes: Sequence[Probe],
+    targets: Sequence[Sequence[str]],
+    joint: Joint,
+    facts: Sequence[Fact],
+) -> list[tuple[int, str, str]]:
+    """Return for each of the `targets`: its probe's place in `probes`, the text before it, and its own text."""
+    check_joint(joint)
+    check_chat(tokenizer, probes)
+    chat_gap = answer_gap(tokenizer) if any(probe.chat for probe in probes) else ""
+    versions = version_sets({number: fact.replaces for number, fact in enumerate(facts)})
+    texts = []
+    for number, (probe, own) in enumerate(zip(probes, targets, strict=True)):
+        if not own:
+            continue
+        if probe.chat:
+            before = [chat_prompt(tokenizer, probe.input) + chat_gap] * len(own)
+        else:
+            related = [probe.fact, *sorted(versions.get(probe.fact, frozenset()) - {probe.fact})]
+            before = lead_ins(probe, own, joint, [facts[fact] for fact in related if fact < len(facts)])
+        texts += [(number, text, target.strip()) for text, target in zip(before, own, strict=True)]
+    return texts
 
 
 def _cut(tokenizer: Any, parts: Sequence[tuple[int, str, str]]) -> list[tuple[list[int], int, bool]]:

@@ -12,6 +12,7 @@ from torch.distributed import fsdp
 from injection import Measurement, ProbeLogger, Splicer
 from probes import ProbeScorer, read_log
 from probes.log.writer import LogWriter
+from probes.scoring.kernels import tf32
 from tests.injection.trainer_cases import BATCH, LENGTH, SCHEDULE, background, make_splicer, read
 from tests.tiny import EOS, tiny_facts, tiny_model, tiny_tokenizer
 
@@ -46,13 +47,60 @@ def test_a_loops_own_autocast_does_not_reach_scores_or_measurements(tmp_path):
     assert read(path, "measurements/bits/values").tolist() == [32, 32]
 
 
-def test_weights_in_bf16_get_a_warning_with_the_measured_error(tmp_path, caplog):
-    model = tiny_model("llama").bfloat16()
-    log_one_step(tmp_path / "log.h5", model)
-    stated = float(re.search(r"no float32 weights.* by (\S+) nats", caplog.text)[1])
-    rough = scores_of(model).logprob_sum
-    assert stated == pytest.approx(np.abs(rough - scores_of(model.float()).logprob_sum).mean(), rel=0.5)
-    assert any("no float32 weights" in warning for warning in read_log(tmp_path / "log.h5").warnings)
+def test_weights_in_bf16_are_scored_in_float32_and_the_log_names_their_rounding(tmp_path):
+    model, path = tiny_model("llama").bfloat16(), tmp_path / "log.h5"
+    log_one_step(path, model)
+    assert model.dtype == torch.bfloat16
+    np.testing.assert_allclose(read(path, "tokens/logprob")[1], scores_of(model.float()).logprob, atol=1e-4)
+    assert "scoring-precision" in [warning.code for warning in read_log(path).warnings]
+
+
+def precision_settings():
+    backends = torch.backends
+    getters = [
+        torch.get_float32_matmul_precision,
+        lambda: backends.cuda.matmul.allow_tf32,
+        lambda: backends.cudnn.allow_tf32,
+    ]
+    for node in (backends, backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv):
+        getters.append(lambda node=node: node.fp32_precision)
+    values = [backends.cudnn.enabled]
+    for getter in getters:
+        try:
+            values.append(getter())
+        except RuntimeError:  # the two APIs disagree
+            values.append("raises")
+    return values
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs torch 2.9")
+@pytest.mark.parametrize(
+    "lower",
+    [
+        lambda: None,
+        lambda: torch.set_float32_matmul_precision("medium"),
+        lambda: torch.set_float32_matmul_precision("high"),
+        lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True),
+        lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+        lambda: setattr(torch.backends.mkldnn.matmul, "fp32_precision", "bf16"),
+        lambda: setattr(torch.backends, "fp32_precision", "tf32"),
+    ],
+)
+def test_scoring_uses_full_precision_and_puts_every_setting_back(lower):
+    def settings_after(action):
+        with tf32(False):  # which undoes `lower` for the other tests
+            torch.backends.cuda.matmul.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision = "none"
+            lower()
+            action()
+            at_once = precision_settings()
+            torch.backends.fp32_precision = "ieee"  # what inherited from this must still do so
+            return at_once, precision_settings()
+
+    model, inside = tiny_model(), set()
+    model.register_forward_hook(lambda *_: inside.add(tuple(precision_settings())))
+    assert settings_after(lambda: scores_of(model)) == settings_after(lambda: None)
+    ((cudnn, matmul, allow_tf32, _, _, cuda, cpu, _),) = inside
+    assert (cudnn, matmul, allow_tf32, cuda, cpu) == (False, "highest", False, "ieee", "ieee")
 
 
 def test_a_model_that_only_runs_in_bf16_is_scored_so_with_a_warning(tmp_path, caplog):
@@ -82,6 +130,9 @@ def test_a_log_begun_in_bf16_goes_on_in_it(tmp_path, caplog):
         caplog.clear()
         log_one_step(path, model, step, training_autocast=torch.bfloat16)
         assert "begun without float32 scoring" in caplog.text
+    stated = float(re.search(r" by (\S+) nats", caplog.text)[1])
+    error = scores_of(model, autocast=torch.bfloat16).logprob_sum - scores_of(model).logprob_sum
+    assert stated == pytest.approx(np.abs(error).mean(), rel=0.5)
     rows = read(path, "tokens/logprob")
     np.testing.assert_array_equal(rows[3], rows[0])
     assert np.abs(rows[3] - scores_of(model).logprob).max() > 1e-2

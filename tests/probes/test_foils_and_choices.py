@@ -6,14 +6,17 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from fictional_knowledge import Cloze, Fact, InputError
-from fictional_knowledge.schema import Probe, list_probes
+from fictional_knowledge.schema import Probe, ProbeEntry, list_probes, make_fact
 from injection import ProbeLogger, Splicer
 from probes import ProbeScorer, read_log
-from probes.choices import Choices
+from probes.choices import Choices, without_longer_choices
+from probes.design_checks import balance_warning, choice_warnings
 from probes.foils import choose_foils, foil_warning
-from probes.log.types import Arm
+from probes.log.types import Arm, Injection
 from probes.log.writer import LogWriter
 from tests.tiny import ARCHITECTURES, WORDS, tiny_facts, tiny_model, tiny_tokenizer, words
 
@@ -162,7 +165,7 @@ def test_a_log_goes_on_with_the_foils_that_it_began_with(tmp_path):
     first = log_steps(new, model, facts, range(1)).scorer.foils
     assert first.shape[1] == 1
     np.testing.assert_array_equal(log_steps(new, model, facts, range(1, 2), seed=5).scorer.foils, first)
-    for change in ({"foils": 2}, {"joint": "auto"}):
+    for change in ({"foils": 2}, {"joint": "space"}):
         with pytest.raises(InputError, match=f"probe.{next(iter(change))}"):
             log_steps(new, model, facts, range(2, 3), **change)
     log_steps(old, model, facts, range(1), foils=0)
@@ -190,3 +193,107 @@ def test_facts_swap_foils_within_small_teams(count):
         {probe.fact, *(probes[foil].fact for foil in own)} for probe, own in zip(probes, foils, strict=True)
     ]
     assert all(len(team) == count + 1 and all(teams[2 * fact] == team for fact in team) for team in teams)
+
+
+def asking(start, target, *choices, passage="", replaces=None):
+    return make_fact(passage, (), [ProbeEntry("asked", Cloze(start, target), choices)], replaces)
+
+
+@pytest.mark.parametrize("known", ["kana lono", "kana lono mino", "kana ruva"])
+def test_the_choice_that_the_model_knows_wins_even_if_another_begins_it(known):
+    model, tokenizer = tiny_model(), tiny_tokenizer()
+    ids, optimizer = (
+        torch.tensor([tokenizer.encode(f"zeva {known}.")]),
+        torch.optim.Adam(model.parameters(), 0.01),
+    )
+    for _ in range(25):
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    choices = ("kana lono mino", "kana", "kana ruva", "kana lono")
+    scores = ProbeScorer(model, tokenizer, [asking("zeva", target, *choices) for target in choices]).score()
+    assert scores.accuracy.tolist() == [choice == known for choice in choices]
+    sums = [naive(model, tokenizer, "zeva", choice).sum() for choice in choices]
+    np.testing.assert_allclose(scores.choice_logprob_sum[:4], sums, atol=1e-4)
+    longest, first, other, middle = np.exp(sums)
+    own = np.log([longest, first - other - middle, other, middle - longest])
+    np.testing.assert_allclose(scores.margin, own - (own.sum() - own) / 3, atol=0.01)
+
+
+def test_a_choice_that_is_always_continued_or_ruled_out_gets_no_nan():
+    sums = np.array([[-1, -1], [-np.inf, -np.inf], [-1, -np.inf], [np.nan, np.nan]], np.float32)
+    expected = [[-1 + np.log(1e-5), -1], *sums[1:]]
+    np.testing.assert_allclose(without_longer_choices(sums, np.array([[0, 1]])), expected, atol=1e-5)
+
+
+def test_a_choice_that_merges_with_the_input_is_compared_on_the_same_text():
+    model, tokenizer = tiny_model(), tiny_tokenizer()
+    scorer = ProbeScorer(model, tokenizer, [asking("zeva kast", "a", "a", "7", passage="zeva kasta")])
+    assert scorer.spans[0].straddles
+    whole = [naive(model, tokenizer, "zeva", text).sum() for text in ("kasta", "kast7")]
+    assert scorer.score().margin[0] == pytest.approx(whole[0] - whole[1], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("answers", "message"),
+    [
+        (("oslo", "oslo", "OSLO"), "'oslo' and 'OSLO' have the same tokens"),
+        (("oslo", "oslo", "北京", "東京"), "'北京' and '東京' have the same tokens"),
+        (("北京",), "reads the target '北京' as <unk>"),
+    ],
+)
+def test_answers_that_the_tokenizer_cannot_spell_are_refused(answers, message):
+    backend = Tokenizer(models.WordLevel({"<unk>": 0, "in": 1, "oslo": 2}, "<unk>"))
+    backend.normalizer, backend.pre_tokenizer = normalizers.Lowercase(), pre_tokenizers.Whitespace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>")
+    with pytest.raises(InputError, match=message):
+        ProbeScorer(tiny_model(), tokenizer, [asking("in", *answers)])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_foil_is_true_of_any_version_or_mixes_chat_with_plain_text(seed):
+    rng = random.Random(seed)
+    probes = []
+    for fact in range(36):  # chains of three versions, each in its own words
+        replaces = fact - 1 if fact % 3 else None
+        answer, alias = map(str, rng.sample(range(30), 2))
+        probes.append(Probe(fact, "k", 0, f"input {fact}", answer, (), (alias,), fact % 2 == 0, replaces))
+    rng.shuffle(probes)
+    foils = choose_foils(probes, (), 2, seed)
+    assert (foils >= 0).all()
+    for probe, own in zip(probes, foils, strict=True):
+        for foil in (probes[number] for number in own):
+            assert foil.chat == probe.chat
+            assert all(probe.target not in p.answers for p in probes if p.fact // 3 == foil.fact // 3)
+
+
+def test_another_versions_answer_is_neither_unseen_nor_a_pool():
+    facts = []
+    for number, (old, new) in enumerate([("Oslo", "Cairo"), ("Lima", "Rome")]):
+        start = f"Person {number} lives in"
+        facts.append(asking(start, old, old, new))
+        facts.append(asking(start, new, old, new, passage=f"{start} {new}.", replaces=2 * number))
+    arms = [Arm("old", "control", (0, 2)), Arm("new", "once", (1, 3))]
+    injections = [Injection(step=0, fact=fact, variant=0, row=0, tokens=5) for fact in (1, 3)]
+    assert choice_warnings(facts, list_probes(facts), arms, injections) == []
+    facts = [replace(fact, replaces=None) for fact in facts]
+    found = choice_warnings(facts, list_probes(facts), arms, injections)
+    assert [warning.code for warning in found] == ["unseen-choices", "unbalanced-answers"]
+
+
+def test_facts_in_the_users_own_data_count_as_trained():
+    facts = [
+        asking(f"{name} is in", town, "Oslo", "Rome", passage=f"{name} is in {town}.")
+        for name, town in [("Ilo", "Oslo"), ("Ana", "Rome")]
+    ]
+    probes = list_probes(facts)
+
+    def unseen(*regimes):
+        arms = [Arm(str(fact), regime, (fact,)) for fact, regime in enumerate(regimes)]
+        injections = [Injection(step=0, fact=0, variant=0, row=0, tokens=5)] if regimes[0] == "once" else []
+        found = choice_warnings(facts, probes, arms, injections)
+        return [warning.groups for warning in found if warning.code == "unseen-choices"]
+
+    assert unseen("once", "trained") == unseen("trained", "trained") == []
+    assert unseen("once", "control") == unseen("trained", "control") == [(("0", "asked"),)]
+    assert balance_warning(probes, [Arm("a", "trained", (0,)), Arm("b", "control", (1,))]).groups[0][0] == "a"

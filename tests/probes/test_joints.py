@@ -3,7 +3,7 @@ import pytest
 from fictional_knowledge import Cloze, Fact, InputError
 from fictional_knowledge.schema import list_probes
 from probes.foils import choose_foils
-from probes.scoring.joints import joint_warning
+from probes.scoring.spans import find_spans
 from probes.scoring.texts import tokenise_probes
 from tests.tiny import tiny_tokenizer
 
@@ -59,13 +59,15 @@ def test_choices_and_foils_are_joined_as_the_inputs_own_target_is():
     assert foils == [("gate", " 17"), ("code X", "23")]
 
 
-def test_the_setting_is_named_only_if_a_passage_shows_that_the_space_is_wrong():
-    facts = [
-        Fact(text, memorization=(Cloze("It cost $", "40"),)) for text in ("", "It cost $ 40", "It cost $40")
-    ]
-    probes = list_probes(facts)
-    warning = joint_warning(facts, probes, "space")
-    assert "Fact 2" in warning and "'It cost $ 40'" in warning and "`probe.joint: auto`" in warning
-    assert joint_warning(facts, probes[:2], "space") is joint_warning(facts, probes, "auto") is None
+def test_auto_is_the_default_and_another_name_is_refused():
+    facts = [Fact("", memorization=(Cloze("It cost $", "40"), Cloze("The keeper:\n", "Tessil")))]
+    spans = find_spans(TOKENIZER, list_probes(facts))
+    assert [TOKENIZER.decode(span.ids) for span in spans] == ["It cost $40", "The keeper:\nTessil"]
     with pytest.raises(InputError, match="must be 'space' or 'auto'"):
         scored(facts, "none")
+
+
+def test_a_version_with_no_passage_is_joined_as_the_one_that_has_one():
+    old = Fact("", memorization=(Cloze("code X", "17"),))
+    new = Fact("Its code X23 is", memorization=(Cloze("code X", "23"),), replaces=0)
+    assert scored([old, new, old])[0] == [("code X", "17"), ("code X", "23"), ("code X", " 17")]

@@ -1,3 +1,4 @@
+import copy
 import random
 
 import numpy as np
@@ -243,3 +244,78 @@ def test_cuda_scores_equal_a_naive_forward_pass():
     assert all(batch.input_ids.is_cuda for batch in scorer._pass._batches)
     rough = ProbeScorer(model, tokenizer, facts, autocast=torch.bfloat16).score()
     assert np.abs(rough.logprob - scorer.score().logprob).mean() < 0.1
+
+
+@pytest.mark.parametrize("method", ["PromptTuningConfig", "PrefixTuningConfig"])
+def test_virtual_tokens_do_not_shift_the_scores(method):
+    peft = pytest.importorskip("peft")
+    config = getattr(peft, method)(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    model, tokenizer = peft.get_peft_model(tiny_model("llama"), config).eval(), tiny_tokenizer()
+    scorer = ProbeScorer(model, tokenizer, tiny_facts(2))
+    for span, found in zip(scorer.spans, scorer.score().logprob_mean, strict=True):
+        labels = torch.tensor([[-100] * span.start + list(span.target)])
+        assert found == pytest.approx(-model(torch.tensor([span.ids]), labels=labels).loss.item(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda logits: logits[:, -1:],
+        lambda logits: logits[:, -1],
+        lambda logits: torch.cat([logits, logits[:, -1:]], 1),  # a virtual token at the end
+        lambda logits: torch.cat([0 * logits[:, :1], logits[:, :-1]], 1),
+        lambda logits: logits + logits.mean(1, keepdim=True),  # as if attention were not causal
+    ],
+)
+def test_logits_that_do_not_line_up_are_refused(change):
+    model = tiny_model()
+    model.register_forward_hook(lambda _module, _inputs, output: change(output.logits))
+    with pytest.raises(InputError, match="needs a causal language model"):
+        ProbeScorer(model, tiny_tokenizer(), tiny_facts(1))
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_rwkv_keeps_its_weights(training):
+    model = tiny_model("rwkv", attention_hidden_size=32, rescale_every=1).train(training)
+    tokenizer, facts, untouched = tiny_tokenizer(), tiny_facts(1), copy.deepcopy(model)
+    scores = ProbeScorer(model, tokenizer, facts).score()
+    torch.testing.assert_close(model.state_dict(), untouched.state_dict(), rtol=0, atol=0)
+    assert_scores_are_naive(scores, untouched.train(), tokenizer, facts)
+
+
+def test_a_model_that_writes_to_its_weights_is_refused():
+    model = tiny_model()
+    model.get_input_embeddings().max_norm = 0.1
+    with pytest.raises(InputError, match=r"changes its weight gpt_neox\.embed_in"):
+        ProbeScorer(model, tiny_tokenizer(), tiny_facts(1))
+
+
+def test_the_soft_cap_on_attention_is_kept_under_sdpa():
+    model, tokenizer, facts = (
+        tiny_model("gemma2", attn_logit_softcapping=0.1),
+        tiny_tokenizer(),
+        tiny_facts(2),
+    )
+    model.config._attn_implementation = "sdpa"
+    scores = ProbeScorer(model, tokenizer, facts).score()
+    assert model.config._attn_implementation == "sdpa"
+    model.config._attn_implementation = "eager"
+    assert_scores_are_naive(scores, model, tokenizer, facts)
+
+
+@pytest.mark.parametrize("offloaded", [["lm_head"], ["model.embed_tokens"], ["model.layers"], None])
+def test_a_model_with_offloaded_weights_is_scored(tmp_path, offloaded):
+    accelerate = pytest.importorskip("accelerate")
+    model, tokenizer, facts = tiny_model("llama"), tiny_tokenizer(), tiny_facts(1)
+    if offloaded:
+        parts = ("model.embed_tokens", "model.layers", "model.norm", "model.rotary_emb", "lm_head")
+        places = {part: "disk" if part in offloaded else "cpu" for part in parts}
+        spread = accelerate.dispatch_model(copy.deepcopy(model), places, offload_dir=tmp_path)
+    else:
+        spread = accelerate.cpu_offload(copy.deepcopy(model), torch.device("cpu"))
+    assert_scores_are_naive(ProbeScorer(spread, tokenizer, facts).score(), model, tokenizer, facts)
+
+
+def test_a_model_without_values_is_refused():
+    with pytest.raises(InputError, match="meta device"):
+        ProbeScorer(tiny_model().to("meta"), tiny_tokenizer(), tiny_facts(1))

@@ -1,0 +1,40 @@
+"""Which facts are versions of each other, by `replaces` in either direction and along chains."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from fictional_knowledge.schema import Probe
+
+
+def version_sets(replaces: Mapping[int, int | None]) -> dict[int, frozenset[int]]:
+    """From the fact that each replaces, return each fact's versions. It is one of its own."""
+    sets = {fact: frozenset([fact]) for fact in replaces}
+    for new, old in replaces.items():
+        if old is not None:
+            joined = sets[new] | sets.get(old, {old})
+            sets.update(dict.fromkeys(joined, joined))
+    return sets
+
+
+def versions_of_probes(probes: Iterable[Probe]) -> dict[int, frozenset[int]]:
+    return version_sets({probe.fact: probe.replaces for probe in probes})
+
+
+def answers_of_all_versions(probes: Sequence[Probe]) -> list[set[str]]:
+    """For each probe, return its answers and those that other versions of its fact give in its place.
+
+    A probe stands in the place of another if they have the same input, or the same kind and index.
+    """
+    versions = versions_of_probes(probes)
+    of_fact = defaultdict(list)
+    for probe in probes:
+        of_fact[probe.fact].append(probe)
+    found = []
+    for probe in probes:
+        answers = set(probe.answers)
+        for fact in versions[probe.fact] - {probe.fact}:
+            for other in of_fact[fact]:
+                if other.input == probe.input or (other.kind, other.index) == (probe.kind, probe.index):
+                    answers.update(other.answers)
+        found.append(answers)
+    return found
