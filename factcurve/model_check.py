@@ -108,24 +108,28 @@ def _check_open_book(
         return
     scores = ProbeScorer(model, tokenizer, [helped[place] for place in fitting]).score()
     by_kind = defaultdict(list)
-    first_of_kind: dict[str, Probe] = {}
+    probes_of_kind = defaultdict(list)
     for place, right in zip(fitting, _right(scores), strict=True):
         probe = probes[numbers[place]]
         chance = 1 / len(probe.choices) if probe.choices else 0
         by_kind[probe.kind].append((right_alone[numbers[place]], right, chance))
-        first_of_kind.setdefault(probe.kind, probe)
+        probes_of_kind[probe.kind].append(probe)
     for kind in kinds_in_order(by_kind):
         result = OpenBook(kind, len(by_kind[kind]), *np.mean(by_kind[kind], 0).tolist())
         check.open_book.append(result)
         if not result.answerable:
-            detail = (
-                f"even with the passage in front, it answers {result.with_passage:.0%} of {result.probes} {kind} "
-                f"probes, where chance is {result.chance:.0%}; a null result on this kind means little"
-            )
-            first = first_of_kind[kind]
-            check.problems.append(
-                Problem(first.fact, kind, first.index, "model cannot answer this kind", detail)
-            )
+            check.problems.append(_unanswerable(result, probes_of_kind[kind], facts))
+
+
+def _unanswerable(result: OpenBook, probes: Sequence[Probe], facts: Sequence[Fact]) -> Problem:
+    detail = (
+        f"with the passage in front, it answers {result.with_passage:.0%} of {result.probes} {result.kind} probes "
+        f"(chance: {result.chance:.0%}), so a null result on them means little"
+    )
+    elsewhere = sum(p.target.strip().casefold() not in facts[p.fact].passage.casefold() for p in probes)
+    if elsewhere:  # such a probe may need a second fact, which was not shown
+        detail += f"; {elsewhere} of their targets are not in their own passage"
+    return Problem(probes[0].fact, result.kind, probes[0].index, "model cannot answer this kind", detail)
 
 
 def _after_passage(probe: Probe, fact: Fact) -> Fact:

@@ -97,7 +97,7 @@ def make_batches(
     count = -(-len(rows) // max(1, batch_tokens // ROW_WIDTH))
     chains = _chains([item for item in items if len(item.fed) > pack_up_to])
     wide: list[_Tree] = []
-    for family in (family for family in families if family.size > ROW_WIDTH):
+    for family in _joined([family for family in families if family.size > ROW_WIDTH], widest):
         # One that does not branch needs no mask, and plain causal attention is faster.
         (chains if family.size == len(family.items[-1].fed) else wide).append(family)
     return [
@@ -132,6 +132,20 @@ def _families(items: Sequence[_Item], widest: int) -> Iterator[_Tree]:
             part.append(item)
             size += added
         yield _Tree(part, size)
+
+
+def _joined(families: Sequence[_Tree], widest: int) -> list[_Tree]:
+    """Join the sorted families that share a long start, such as a passage, so that it is computed once."""
+    trees: list[_Tree] = []
+    for family in families:
+        shared = shared_length(family.items[0].fed, trees[-1].items[-1].fed) if trees else 0
+        if shared >= ROW_WIDTH:
+            both = _tree(trees[-1].items + family.items)
+            if both.size <= min(widest, shared + BRANCH_TOKENS):
+                trees[-1] = both
+                continue
+        trees.append(family)
+    return trees
 
 
 def _chains(items: Sequence[_Item]) -> list[_Tree]:

@@ -52,6 +52,17 @@ def test_scores_equal_a_naive_forward_pass(architecture):
     assert_scores_are_naive(scorer.score(), model, tokenizer, facts)
 
 
+def test_a_long_start_that_probes_share_is_computed_once():
+    model, tokenizer, rng = tiny_model(), tiny_tokenizer(), random.Random(0)
+    passage = words(rng, 110, 110)
+    facts = [Fact("", semantic=tuple(Cloze(f"{passage} {words(rng, 1, 4)}", "kana lono") for _ in range(6)))]
+    scorer, fed = ProbeScorer(model, tokenizer, facts), []
+    with model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: fed.append(ids[0].numel())):
+        scores = scorer.score()
+    assert ROW_WIDTH < len(tokenizer.encode(passage)) < sum(fed) < 2 * len(tokenizer.encode(passage))
+    assert_scores_are_naive(scores, model, tokenizer, facts)
+
+
 def test_a_vocabulary_of_several_tiles_and_top_k():
     model, tokenizer, facts = tiny_model(vocab_size=4100), tiny_tokenizer(), tiny_facts(2)
     scores = ProbeScorer(model, tokenizer, facts, top_k=5).score()
