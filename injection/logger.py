@@ -211,7 +211,7 @@ def _replier(
 
 
 def _scoring_warnings(scorer: ProbeScorer, splicer: Splicer) -> list[Notice]:
-    warnings = text_warnings(scorer.texts, splicer.facts, splicer.arms)
+    warnings = text_warnings(scorer.texts, splicer.arms)
     fix = "For a new log, give the Splicer and the logger the same `start_token`."
     mismatch = start_token_warning(scorer.start_ids, splicer.start, fix)
     if mismatch:

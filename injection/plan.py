@@ -111,7 +111,7 @@ def make_plan(config: RunConfig, ranks: int | None = None) -> Plan:
     passes = most_passes(stretches, config.train.steps)
     costs = estimate_costs(config, architecture, log_size, passes if corpus else None, ranks)
     found = [
-        *text_warnings(texts, facts, splicer.arms),
+        *text_warnings(texts, splicer.arms),
         *_design_warnings(config, splicer, scored),
         *choice_warnings(facts, probes, splicer.arms, injections),
         file_order_warning(splicer.arms, injections) if splicer.file_order else None,

@@ -35,6 +35,8 @@ def log_header(
         tables["probes/choices"] = np.array([c for probe in scorer.probes for c in probe.choices], object)
         tables["probes/choice_offsets"] = scorer.choices.offsets
         tables["probes/choice_tokens"] = np.array([len(s.target) for s in scorer.texts.choices], np.int64)
+    if len(scorer.texts.nested_choices):
+        tables["probes/nested_choices"] = scorer.texts.nested_choices
     warnings = [*meta.get("warnings", ()), foil_warning(scorer.probes, arms, scorer.foils)]
     meta = meta | notices_meta(filter(None, warnings))
     return LogHeader(scorer.probes, arms, meta, [fact.passage for fact in facts], tables)

@@ -68,7 +68,7 @@ def score(
 
     import torch
 
-    from fictional_knowledge.schema import facts_hash
+    from fictional_knowledge.schema import facts_hash, list_probes
     from injection.config import named_model
     from injection.folder import LOG
     from injection.models import resolve_model
@@ -76,6 +76,7 @@ def score(
     from probes import ProbeScorer, Replier
     from probes.answers import unanswerable_warning
     from probes.log.store import StoredLog
+    from probes.scoring.spans import check_chat
     from probes.scoring.texts import text_warnings
 
     source, target = resolve_model(named_model(model, revision, tokenizer)), choose_device(device)
@@ -93,10 +94,11 @@ def score(
     given = {"joint": joint and joint.value, "start_token": start_token}
     options |= {name: value for name, value in given.items() if value is not None}
     vocabulary, autocast = source.tokenizer(), torch.bfloat16 if bf16 else None
+    check_chat(vocabulary, list_probes(loaded))
     scorer = ProbeScorer(
         source.load().to(target), vocabulary, loaded, foils=foils, autocast=autocast, **options
     )
-    for warning in text_warnings(scorer.texts, loaded, options["arms"]):
+    for warning in text_warnings(scorer.texts, options["arms"]):
         warn(warning)
     said = None
     if replies:

@@ -76,7 +76,7 @@ def _texts(value: Any, place: str) -> list[str]:
 def encode_examples(tokenizer: Any, examples: Sequence[Example], *, end: bool = True) -> list[TokenSpan]:
     """Tokenise prompt and answer together. The span is the answer and, with `end`, the end-of-text token."""
     probes = [Probe(number, "answer", 0, e.prompt, e.answer) for number, e in enumerate(examples)]
-    spans = find_spans(tokenizer, probes, start_ids(tokenizer, None)) if probes else []
+    spans = find_spans(tokenizer, probes, start_ids(tokenizer, None), "space") if probes else []
     tail = (tokenizer.eos_token_id,) if end else ()
     return [TokenSpan(span.ids + tail, span.start, span.straddles) for span in spans]
 

@@ -101,7 +101,7 @@ class _Tracer:
 
     def _warnings(self, texts: ProbeTexts, last_step: int) -> list[Notice]:
         return [
-            *text_warnings(texts, self.facts, self.history.arms, "--joint auto"),
+            *text_warnings(texts, self.history.arms),
             *self.history.warnings,
             *self.history.choice_warnings(self.probes, last_step),
         ]

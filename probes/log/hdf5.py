@@ -10,7 +10,7 @@ import numpy as np
 from factcurve_core.errors import InputError
 from fictional_knowledge.schema import Probe
 from probes.answers import unanswerable_warning
-from probes.choices import Choices
+from probes.choices import Choices, without_longer_choices
 from probes.design_checks import crossing_foils_warning
 from probes.log.migration import migrated_notices
 from probes.log.notices import Notice
@@ -34,7 +34,7 @@ def read_hdf5(
         choice_logprob = None
         if "choices" in table:
             shape = (len(steps), len(table["choices"]))
-            choice_logprob = _joined(log, log.blocks("choices/logprob_sum"), shape)
+            choice_logprob = _joined(log, _choice_blocks(log), shape)
         injections = tuple(log.injections())
         warnings = [*_notices(log, probes, injections), *_state_warnings(log, int(steps[-1]))]
         replies = None
@@ -100,6 +100,15 @@ def _probes(log: StoredLog) -> tuple[Probe, ...]:
     return tuple(Probe(**dict(zip(columns, row, strict=True))) for row in rows)
 
 
+def _choice_blocks(log: StoredLog) -> Iterable[np.ndarray]:
+    """Return the choices' sums, in which no choice counts the longer ones that begin with it."""
+    blocks, table = log.blocks("choices/logprob_sum"), log.file["probes"]
+    if "nested_choices" not in table:
+        return blocks
+    nested = table["nested_choices"][:]
+    return (without_longer_choices(block, nested) for block in blocks)
+
+
 def _ranks(log: StoredLog, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
     """Return whether greedy decoding gives each whole target, and the rank of its first token."""
     offsets, greedy, first = log.read("probes/offsets"), [], []
@@ -129,7 +138,7 @@ def _measures(
     if "choices" in table:
         choices = Choices(probes)
         for name, measure in {"margin": choices.margin, "accuracy": choices.accuracy}.items():
-            measures[name] = _joined(log, map(measure, log.blocks("choices/logprob_sum")), logprob.shape)
+            measures[name] = _joined(log, map(measure, _choice_blocks(log)), logprob.shape)
     return measures
 
 

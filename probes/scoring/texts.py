@@ -128,9 +128,7 @@ def _nested(spans: Sequence[TokenSpan]) -> list[tuple[int, int]]:
     return pairs
 
 
-def text_warnings(
-    texts: ProbeTexts, facts: Sequence[Fact], arms: Sequence[Arm], joint_fix: str = "probe.joint: auto"
-) -> list[Notice]:
+def text_warnings(texts: ProbeTexts, arms: Sequence[Arm]) -> list[Notice]:
     """Return what a user should know before these texts are scored."""
     warnings = [
         straddle_warning(texts.probes, texts.targets),

@@ -8,7 +8,7 @@ import pytest
 import torch
 import yaml
 
-from fictional_knowledge import Cloze, Fact, InputError, biography_facts
+from fictional_knowledge import Fact, InputError, biography_facts
 from fictional_knowledge.schema import Probe, list_probes
 from injection import Splicer, load_config
 from injection.plan import make_plan
@@ -213,12 +213,6 @@ def test_watched_facts_are_always_scored_and_are_no_controls(tmp_path):
     plan = make_plan(load_config(config))
     assert plan.scored_facts == [0, 1, 3]
     assert any("No fact is a control" in warning for warning in plan.warnings)
-
-
-def test_the_joint_is_named_where_a_passage_shows_that_a_space_is_wrong(tmp_path):
-    facts = [*tiny_facts(5), Fact("It costs $40.", memorization=(Cloze("It costs $", "40"),))]
-    assert "probe.joint: auto" in plan_warnings(tmp_path, facts)
-    assert "probe.joint" not in plan_warnings(tmp_path, facts, probe={"joint": "auto"})
 
 
 def test_an_end_token_that_the_corpus_never_has_is_named(tmp_path):

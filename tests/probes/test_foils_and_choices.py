@@ -220,6 +220,20 @@ def test_the_choice_that_the_model_knows_wins_even_if_another_begins_it(known):
     np.testing.assert_allclose(scores.margin, own - (own.sum() - own) / 3, atol=0.01)
 
 
+def test_a_log_keeps_the_plain_sums_and_is_read_without_the_longer_choices(tmp_path):
+    facts = [asking(word, "kana lono", "kana", "kana lono", passage=word) for word in WORDS[:4]]
+    model = tiny_model("phi")
+    with torch.no_grad():  # so that the longer choice holds a visible share of the shorter
+        model.lm_head.bias[tiny_tokenizer().encode(" lono")] += 8
+    scores = log_steps(tmp_path / "log.h5", model, facts, range(0)).scorer.score()
+    short, long = np.exp(scores.choice_logprob_sum.astype(float)).reshape(4, 2).T
+    log = read_log(tmp_path / "log.h5")
+    np.testing.assert_allclose(log.measures["margin"][0], np.log(long / (short - long)), atol=2e-5)
+    np.testing.assert_allclose(log.choice_logprob[0, ::2], np.log(short - long), atol=2e-5)
+    with h5py.File(tmp_path / "log.h5") as file:
+        np.testing.assert_array_equal(file["choices/logprob_sum"][0], scores.choice_logprob_sum)
+
+
 def test_a_choice_that_is_always_continued_or_ruled_out_gets_no_nan():
     sums = np.array([[-1, -1], [-np.inf, -np.inf], [-1, -np.inf], [np.nan, np.nan]], np.float32)
     expected = [[-1 + np.log(1e-5), -1], *sums[1:]]
