@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 
 from factcurve_core.errors import InputError
+from factcurve_core.files import write_text
 from factcurve_core.settings import apply_override, validate
 from fictional_knowledge import Fact, with_clozes
 from fictional_knowledge.schema import list_probes
 from injection.config import FactsConfig, ModelConfig, RunConfig
 from injection.config_file import load_config
-from injection.folder import CONFIG
 from injection.models import resolve_model
 from injection.plan import Plan, make_plan
 from injection.schedule import format_numbers
@@ -26,6 +27,7 @@ from probes.scoring.spans import encode
 
 logger = logging.getLogger("factcurve")
 
+DESIGN = "run.yaml"
 FEWEST_FACTS = 6  # four to inject, which is two pairs of foils, and two controls
 LARGEST_BLOCK = 32  # of facts whose answers are balanced among themselves
 ROWS = 8  # of a batch; at most half of them get a passage, so each has a row of its own
@@ -59,6 +61,21 @@ def design_run(facts_path: Path, model_name: str, out: Path, overrides: Sequence
     added = len(list_probes(facts)) - len(list_probes(written))
     logger.info(_describe(config, plan, added, _seconds(plan, model)))
     return config
+
+
+def save_design(config: RunConfig) -> None:
+    """Write the chosen settings into the run's folder, for the user to edit. An existing file is theirs."""
+    settings = config.model_dump(mode="json", exclude_defaults=True)
+    settings["out"], settings["facts"]["path"] = ".", Path(config.facts.path).name
+    for arm in settings["schedule"]:
+        arm["facts"] = format_numbers(arm["facts"])
+    text = f"# Edit this, then: factcurve run {DESIGN} --out NEW_FOLDER\n"
+    text += yaml.safe_dump(settings, sort_keys=False, default_flow_style=None, allow_unicode=True)
+    path = config.out / DESIGN
+    if not path.exists():
+        write_text(path, text)
+    elif path.read_bytes() != text.encode():
+        logger.info(f"Kept {path}, which differs from the settings of this command.")
 
 
 def _injectable(facts: Sequence[Fact], path: Path) -> list[int]:
@@ -170,6 +187,6 @@ def _describe(config: RunConfig, plan: Plan, clozes: int, seconds: float) -> str
     lines.append(f"Learning rate: {train.lr:g}. Unless you set train.lr, it follows the size of the weights.")
     lines.append(f"Time: about {math.ceil(seconds / 60):,} min on this {plan.costs.device.upper()}.")
     lines.append(
-        f"To change any of this, use --set, or edit {config.out / CONFIG} and run it with another --out."
+        f"To change any of this, use --set, or edit {config.out / DESIGN} and run it with another --out."
     )
     return "\n- ".join(["The experiment:", *lines])

@@ -56,12 +56,12 @@ class Replier:
             for number, (probe, span) in enumerate(zip(self.probes, scorer.spans, strict=True))
             if span.straddles
         }
-        with scorer._running():
+        with scorer.running():
             self._decoder = GreedyDecoder(scorer.model, batch_tokens, distributed)
 
     def reply(self, step: int = 0) -> Replies:
         """Return one row of replies, from the model as it is now. Training is left untouched."""
-        with self._scorer._running():
+        with self._scorer.running():
             replies = self._decoder.decode(self.prompts, self.limits.tolist(), self._is_finished)
         texts = [
             self._text(number, reply).partition("\n")[0].rstrip() for number, reply in enumerate(replies)

@@ -71,6 +71,7 @@ def score(
     from fictional_knowledge.schema import facts_hash, list_probes
     from injection.config import named_model
     from injection.folder import LOG
+    from injection.migration import migrated_meta
     from injection.models import resolve_model
     from injection.pretrained import choose_device
     from probes import ProbeScorer, Replier
@@ -83,8 +84,8 @@ def score(
     options: dict[str, Any] = {"arms": ()}
     if source.run and (source.run.folder / LOG).is_file():
         with StoredLog(source.run.folder / LOG) as log:
-            settings = log.meta["config"]["probe"]
-            options["joint"] = settings.get("joint", "space")  # the only one that format 1 had
+            settings = migrated_meta(log.meta)["config"]["probe"]
+            options["joint"] = settings["joint"]
             options["start_token"] = settings.get("start_token")
             max_tokens = max_tokens or (settings.get("replies") or {}).get("max_tokens")
             own = log.meta["hashes"]["facts"] == facts_hash(loaded)

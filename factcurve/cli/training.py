@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -92,29 +93,30 @@ def run(
     if suffixes & {".yaml", ".yml"}:
         raise InputError(f"{path} is a config, which names its model. Use --set model.name={model}")
 
-    from factcurve.experiment import design_run
+    from factcurve.experiment import design_run, save_design
 
-    _train(design_run(path, model, out or Path("runs", path.name.split(".")[0]), overrides or []))
+    folder = out or Path("runs", path.name.split(".")[0])
+    _train(design_run(path, model, folder, overrides or []), once_checked=save_design)
 
 
-def _train(config: "RunConfig") -> None:
+def _train(config: "RunConfig", once_checked: Callable[["RunConfig"], None] | None = None) -> None:
     first_rank = os.environ.get("RANK", "0") == "0"
     if not first_rank:
         logging.getLogger("factcurve").setLevel(logging.ERROR)
 
+    from factcurve.planning import analysis_warnings
     from injection.folder import REPORT
     from injection.runs import run
 
-    log = run(config, on_plan=_warn_of_analysis if first_rank else None)
+    def on_plan(plan: "Plan") -> None:
+        for warning in analysis_warnings(plan):
+            warn(warning)
+        if once_checked:
+            once_checked(config)
+
+    log = run(config, on_plan=on_plan if first_rank else None)
     if first_rank:
         _report(log, config.out / REPORT, config.analysis.model_dump())
-
-
-def _warn_of_analysis(plan: "Plan") -> None:
-    from factcurve.planning import analysis_warnings
-
-    for warning in analysis_warnings(plan):
-        warn(warning)
 
 
 def _report(log: Path, folder: Path, settings: dict[str, Any]) -> None:

@@ -5,21 +5,17 @@ needs no `{% generation %}` markers, and works where a template rewrites earlier
 """
 
 import bisect
-import re
 from collections.abc import Mapping
-from datetime import datetime
 from typing import Any, NamedTuple
 
 from factcurve_core.errors import InputError, did_you_mean
 from injection.corpus.documents import Conversation
+from probes.scoring.chat import template_at_fixed_date
 
 MAX_TURNS = 1000
 MAX_CHARACTERS = 2**20
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _PLACEHOLDER = {"role": "assistant", "content": "\ue000answer\ue000"}  # a private-use character at each end
-# Some templates print today's date, which would give a run other tokens when it resumes.
-_DATE = datetime(2024, 7, 26)
-_ASKS_THE_DATE = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 
 Message = dict[str, Any]
 
@@ -32,9 +28,7 @@ class Rendered(NamedTuple):
 class ChatTemplate:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._template = _ASKS_THE_DATE.sub(
-            lambda call: repr(_DATE.strftime(call[2])), tokenizer.get_chat_template()
-        )
+        self._template = template_at_fixed_date(tokenizer)
         question, place = [{"role": "user", "content": "Why?"}], "a question and its answer"
         prompt = self._apply(question, place, prompt=True)
         self._has_prompt = prompt != self._apply(question, place)

@@ -40,11 +40,13 @@ def answer_gap(tokenizer: Any) -> str:
     return gap if gap.isspace() else ""
 
 
+def template_at_fixed_date(tokenizer: Any) -> str:
+    return _ASKS_THE_DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), tokenizer.get_chat_template())
+
+
 def _render(tokenizer: Any, turns: list[dict[str, str]], generation_prompt: bool) -> str:
     try:
-        template = _ASKS_THE_DATE.sub(
-            lambda call: repr(_TODAY.strftime(call[2])), tokenizer.get_chat_template()
-        )
+        template = template_at_fixed_date(tokenizer)
         return tokenizer.apply_chat_template(
             turns, add_generation_prompt=generation_prompt, tokenize=False, chat_template=template
         )

@@ -6,7 +6,7 @@ architecture, and hooks that gather sharded weights (ZeRO-3, FSDP) still run.
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,9 +70,7 @@ def using_attention(config: Any, name: str) -> Iterator[None]:
 
 def _uncompiled() -> AbstractContextManager:
     """Swapped layers and each new shape would be compiled anew, using up the recompilations that training may make."""
-    return (
-        torch.compiler.set_stance("force_eager") if hasattr(torch.compiler, "set_stance") else nullcontext()
-    )
+    return torch.compiler.set_stance("force_eager")
 
 
 def device_of(model: nn.Module) -> torch.device:

@@ -129,20 +129,20 @@ class ProbeScorer:
         self._passages, self._choices = place(self.passage_spans), place(self.texts.choices)
         self._foils = place(self.texts.foils)
         self.model, self._top_k, self._autocast, self.context = model, top_k, autocast, scoring_context
-        with self._running():
+        with self.running():
             route = choose_route(model, self.spans, distributed)
         self.route = route.name
         self._pass = ScoringPass(route, scored, batch_tokens, distributed, ranked=len(self.spans))
 
     @contextmanager
-    def _running(self) -> Iterator[None]:
+    def running(self) -> Iterator[None]:
         device, dtype = device_of(self.model).type, self._autocast
         # Its cache would hold a second copy of every weight.
         with self.context(), torch.autocast(device, dtype, cache_enabled=False) if dtype else nullcontext():
             yield
 
     def score(self) -> Scores:
-        with self._running(), inference(self.model):
+        with self.running(), inference(self.model):
             stats = self._pass.run(self._top_k)
         starts, top_k = self._pass.offsets[:-1], self._top_k
         sums = np.add.reduceat(stats[:, 1], starts, dtype=np.float64)  # (scored spans,)

@@ -76,7 +76,7 @@ def test_a_table_runs_to_a_verdict_and_leaves_a_config_that_runs(cli, tmp_path, 
     assert cli(*command, "--set", "probe.replies=null").code == 0
     assert cli(*command, "--set", "train.lr=0.5").code == 2
     assert (tmp_path / "a" / "log.h5").read_bytes() == stored
-    assert cli("run", "a/config.yaml", "--out", "b", "--set", "train.steps=3").code == 0
+    assert cli("run", "a/run.yaml", "--out", "b", "--set", "train.steps=3").code == 0
     assert (factcurve.read_log("b").logprob[:2] == factcurve.read_log("a").logprob[:2]).all()
 
 
