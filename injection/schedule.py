@@ -13,11 +13,11 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_
 from factcurve_core.errors import InputError
 from factcurve_core.settings import ConfigSection, read_yaml, validate
 from fictional_knowledge.schema import Fact
-from probes.log.types import Arm, Injection, Regime
+from probes.log.types import REGIMES, Arm, Injection, Regime
 
 MAX_FACTS = 1_000_000
 MAX_INJECTIONS = 5_000_000
-NEVER_INJECTED = ("control", "watch")
+NEVER_INJECTED = tuple(name for name, regime in REGIMES.items() if not regime.injected)
 
 
 def _fact_ranges(value: Any) -> Iterator[range]:
@@ -66,7 +66,8 @@ class ArmConfig(ConfigSection):
     stagger: NonNegativeInt = 0
     within: tuple[NonNegativeInt, NonNegativeInt] | None = None
     seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None  # of `within`; in a run, the run's by default
-    copies: Annotated[int, Field(gt=0, le=MAX_INJECTIONS)] = 1
+    # In each batch that shows the fact. Of a `trained` arm: in all of training, or None if that is not known.
+    copies: Annotated[int, Field(gt=0, le=MAX_INJECTIONS)] | None = 1
     cycle: bool = False
 
     @model_validator(mode="after")
@@ -76,8 +77,18 @@ class ArmConfig(ConfigSection):
             raise ValueError("`cycle` goes round a fact's paraphrases, so it needs `regime: paraphrase`")
         if self.seed is not None and not self.within:
             raise ValueError("`seed` decides the random steps of `within`, which this arm does not have")
-        if self.regime in NEVER_INJECTED:
-            if periodic or self.steps or self.stagger or self.within or self.copies > 1:
+        timed = periodic or self.steps or self.stagger or self.within
+        if self.regime == "trained":
+            if timed:
+                raise ValueError(
+                    "a trained arm is in your data at unknown steps, so it takes only `facts`, `name` and `copies`"
+                )
+            if "copies" not in self.model_fields_set:
+                object.__setattr__(self, "copies", None)  # the model is frozen
+        elif self.copies is None:
+            raise ValueError("`copies` needs a number")
+        elif self.regime in NEVER_INJECTED:
+            if timed or self.copies > 1:
                 raise ValueError(
                     f"a {self.regime} arm is never injected, so it takes only `facts` and `name`"
                 )
@@ -148,9 +159,11 @@ Schedule = Annotated[list[ArmConfig], BeforeValidator(_few_facts_in_all)]
 def shuffle_facts(schedule: Sequence[ArmConfig], seed: int, block: int = 1) -> list[ArmConfig]:
     """Permute the scheduled facts over all the arms' places, so that no arm is confounded with its facts.
 
-    Facts 0 to `block` - 1 move together, and so on. Each arm must be made of whole blocks.
+    Facts 0 to `block` - 1 move together, and so on. Each arm must be made of whole blocks. Watched facts
+    stay where they are, and so do trained ones, since the user's data decides which those are.
     """
-    blocks = sorted({fact // block for arm in schedule if arm.regime != "watch" for fact in arm.facts})
+    dealt = [arm for arm in schedule if arm.regime not in ("watch", "trained")]
+    blocks = sorted({fact // block for arm in dealt for fact in arm.facts})
     shuffled = sorted(blocks, key=lambda number: hash_numbers(seed, number))
     swap = {
         old * block + place: new * block + place
@@ -170,7 +183,7 @@ def expand_schedule(
     If the schedule has no control arm, the facts that it leaves out become one. Given the `facts`
     themselves, those with no passage are only watched, and a cycle goes round each fact's own paraphrases.
     """
-    if sum(len(arm.facts) * len(arm.encounters) * arm.copies for arm in schedule) > MAX_INJECTIONS:
+    if sum(len(arm.facts) * len(arm.encounters) * (arm.copies or 1) for arm in schedule) > MAX_INJECTIONS:
         raise InputError(f"schedule: the limit is {MAX_INJECTIONS:,} injections")
     owner: dict[int, int] = {}
     for position, arm in enumerate(schedule):
@@ -198,15 +211,26 @@ def expand_schedule(
             wordings = max(2, 1 + len(facts[fact].paraphrases)) if arm.cycle and facts else MAX_INJECTIONS
             for encounter, step in enumerate(arm.steps_of(order, fact)):
                 variant = encounter % wordings if arm.regime == "paraphrase" else 0
-                injections += [Injection(step, fact, variant)] * arm.copies
+                injections += [Injection(step, fact, variant)] * (arm.copies or 1)
     return arms, sorted(injections, key=lambda injection: (injection.step, injection.fact))
+
+
+def known_copies(schedule: Sequence[ArmConfig], arms: Sequence[Arm]) -> dict[str, dict[str, int]]:
+    """Return the entry `copies` of a log's `meta`: by name, the dose of each trained arm that gives one."""
+    name_of = {arm.facts[0]: arm.name for arm in arms}
+    copies = {name_of[arm.facts[0]]: arm.copies for arm in schedule if arm.regime == "trained" and arm.copies}
+    return {"copies": copies} if copies else {}
 
 
 def _with_spare_arms(schedule: Sequence[ArmConfig], n_facts: int, no_passage: set[int]) -> list[ArmConfig]:
     """Add an arm for the facts with no passage, and one of controls if there is none."""
+    need_no_passage = {"watch"}
+    if any(arm.regime == "trained" for arm in schedule):
+        # The user's data holds the text of the trained facts, and their controls are held out of that.
+        need_no_passage |= {"trained", "control"}
     arms = []
     for position, arm in enumerate(schedule):
-        bare = no_passage.intersection(arm.facts) if arm.regime != "watch" else set()
+        bare = set() if arm.regime in need_no_passage else no_passage.intersection(arm.facts)
         if bare and arm.regime != "control":
             raise InputError(
                 f"schedule.{position}: fact {min(bare)} has no passage to inject. Leave it out of the schedule, and "

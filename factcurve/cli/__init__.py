@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from factcurve.cli import analyze, doctor, facts, fit_law, plan, score, study, sweep, trace, training
+from factcurve.cli import analyze, doctor, facts, fit_law, plan, score, splice, study, sweep, trace, training
 from factcurve.cli.output import note, only_json_on_stdout, warn, warned
 from factcurve.recipes import fetch_hint
 from factcurve_core.errors import InputError, RunStopped
@@ -22,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # they print local variables, which may hold an API key
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for commands in (training, plan, sweep, doctor, score, trace, analyze, fit_law):
+for commands in (training, plan, sweep, doctor, score, splice, trace, analyze, fit_law):
     app.add_typer(commands.app)
 app.add_typer(facts.app, name="facts")
 app.add_typer(study.app, name="study")

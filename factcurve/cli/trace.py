@@ -22,9 +22,22 @@ def trace(
         typer.Argument(metavar="[RUN | FOLDER...]", help="A run's folder, or the folders of checkpoints."),
     ] = None,
     facts: Annotated[
-        str | None, typer.Option(help="A file of facts, or a hub id. Default: the run's.")
+        str | None, typer.Option(help="A file of facts, or a hub id. Default: the run's or the manifest's.")
     ] = None,
     column: ColumnOption = None,
+    manifest: Annotated[
+        Path | None, typer.Option(help="The manifest.json of the spliced rows that they trained on.")
+    ] = None,
+    schedule: Annotated[
+        Path | None, typer.Option(help="A YAML list of arms, which says which of --facts they trained on.")
+    ] = None,
+    start: Annotated[
+        str | None,
+        typer.Option(help="The model from before training, as step 0: a folder, or ID[@REVISION]."),
+    ] = None,
+    first_step: Annotated[
+        int, typer.Option(min=0, help="The trainer's step at which the experiment began.")
+    ] = 0,
     model: Annotated[str | None, typer.Option(help="A hub id, whose --revisions are scored.")] = None,
     revisions: Annotated[list[str] | None, typer.Option(help="Such as step1000,step3000.")] = None,
     steps: Annotated[
@@ -60,20 +73,36 @@ def trace(
             "give a run's folder, or the folders of checkpoints, or --model with --revisions; "
             "`factcurve trace --help` says more"
         )
+    if schedule and (manifest or not facts):
+        raise InputError("give --schedule with --facts, or else --manifest, which has a schedule of its own")
     given = logs.whole_numbers(steps, "--steps")
 
     from injection.config import named_model
     from injection.folder import REPORT
+    from injection.splicing.manifest import read_manifest
     from injection.tracing import history, series
     from injection.tracing.trace import trace
 
     found = series.of_revisions(model, names, given) if model else series.of_folders(folders or [], given)
-    loaded = load_facts(facts, columns=column_roles(column)) if facts else history.run_facts(found.run)
+    found = series.counted_from(found, first_step, start)
+    spliced = read_manifest(manifest) if manifest else None
+    if facts:
+        loaded = load_facts(facts, columns=column_roles(column))
+    elif spliced:
+        loaded = spliced.load_facts()
+    else:
+        loaded = history.run_facts(found.run)
+    known = None
+    if spliced:
+        known = history.manifest_history(spliced, loaded)
+    elif schedule:
+        known = history.schedule_history(schedule, loaded)
     check_run_folder(out / REPORT)
     log = trace(
         found,
         loaded,
         out,
+        history=known,
         tokenizer=tokenizer and named_model(tokenizer).name,
         device=device,
         foils=foils,

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +16,9 @@ from injection.training.checkpoints import CHECKPOINTS, checkpoint_steps
 from probes.log.store import StoredLog
 
 MAX_STEP = 10**12
-_STEP = re.compile(r"(?:(?<![a-z])(?:step|checkpoint|iter)s?[-_=]?|^(?=\d+$))(\d+)(k?)(?![a-z\d]|\.\d)")
-_STAGE = re.compile(r"(?:stage|phase|ingredient)[-_]?\d+")
+_STEP = re.compile(r"(?:(?<![a-z])(?:step|checkpoint|iter)s?[-_=]?|^(?=\d+$))(\d+)(k?)(?![a-z\d]|[-_.]\d)")
+# The one other number that may differ between the names: OLMo's `-tokens5B`, and TinyLlama's final `-105b`.
+_TOKENS_SEEN = re.compile(r"[-_]tokens[-_=]?\d+(\.\d+)?[kmbt]?|(?<=\dk)-\d+(\.\d+)?[bt]$")
 
 
 @dataclass(frozen=True)
@@ -32,16 +33,51 @@ class CheckpointSeries:
     checkpoints: list[Checkpoint]  # by rising step
     run: Path | None = None  # the folder of the run that saved them all
     numbered: bool = False  # their steps are unknown, so their places in the list stand in
+    first_step: int = 0  # the trainer's step that counts as step 0
 
 
 def steps_in_names(names: Sequence[str]) -> list[int] | None:
-    """Read steps from names such as `step3000` or `checkpoint-500`; None unless they are one count of steps."""
-    found = [_STEP.findall(name.lower()) for name in names]
-    stages = {tuple(_STAGE.findall(name.lower())) for name in names}  # OLMo 2 counts anew in each
-    if len(stages) > 1 or any(len(matches) != 1 for matches in found):
+    """Read steps from names such as `step3000` or `checkpoint-500`; None unless they differ in nothing else.
+
+    Any other difference may be a stage, an epoch or another run, each of which can count from 0 again.
+    """
+    steps, patterns = [], set()
+    for name in names:
+        name = _TOKENS_SEEN.sub("", name.lower())
+        matches = list(_STEP.finditer(name))
+        if len(matches) != 1:
+            return None
+        digits, thousands = matches[0].groups()
+        steps.append(int(digits) * (1000 if thousands else 1))
+        patterns.add((name[: matches[0].start(1)], name[matches[0].end() :]))
+    if len(patterns) != 1 or len(set(steps)) < len(steps) or max(steps) > MAX_STEP:
         return None
-    steps = [int(digits) * (1000 if thousands else 1) for ((digits, thousands),) in found]
-    return steps if len(set(steps)) == len(steps) and max(steps) <= MAX_STEP else None
+    return steps
+
+
+def counted_from(series: CheckpointSeries, first_step: int, start: str | None) -> CheckpointSeries:
+    """Make the trainer's `first_step` step 0, and put the model `start` there."""
+    if not first_step and not start:
+        return series
+    if series.run:
+        raise InputError(f"{series.run} knows where it began, so it takes neither --start nor --first-step")
+    first = series.checkpoints[0]
+    if first_step and series.numbered:
+        raise InputError(
+            "--first-step needs the checkpoints' steps, which their names do not give. Add --steps."
+        )
+    if first.step < first_step:
+        raise InputError(f"{first.name} is from before --first-step {first_step}. Leave it out.")
+    shift = 1 if series.numbered else -first_step  # in a numbered list, `start` takes the first place
+    checkpoints = [replace(checkpoint, step=checkpoint.step + shift) for checkpoint in series.checkpoints]
+    if start:
+        if checkpoints[0].step == 0:
+            raise InputError(f"{first.name} is step 0 already, so leave out either it or --start")
+        name, _, revision = (start, "", "") if Path(start).exists() else start.partition("@")
+        model = named_model(name, revision or None)
+        label = f"{model.name}@{revision}" if revision else model.name
+        checkpoints.insert(0, Checkpoint(0, label, model))
+    return replace(series, checkpoints=checkpoints, first_step=first_step)
 
 
 def of_revisions(model: str, revisions: Sequence[str], steps: Sequence[int] = ()) -> CheckpointSeries:
@@ -76,8 +112,23 @@ def _listed(
             f"--steps needs {len(names)} different steps up to {MAX_STEP:,}, one for each checkpoint in its order"
         )
     steps = given or steps_in_names(labels)
+    if not steps:
+        _check_listed_in_order(labels)
     checkpoints = map(Checkpoint, steps or range(len(names)), names, models)
     return CheckpointSeries(sorted(checkpoints, key=lambda checkpoint: checkpoint.step), numbered=not steps)
+
+
+def _check_listed_in_order(labels: Sequence[str]) -> None:
+    """The list's order is about to stand for that of training, but a shell sorts `step1000` before `step500`."""
+    latest: dict[str, tuple[list[int], str]] = {}  # by a name without its numbers
+    for label in labels:
+        pattern, numbers = re.sub(r"\d+", "#", label), [int(n) for n in re.findall(r"\d{1,30}", label)]
+        if pattern in latest and numbers < latest[pattern][0] and label > latest[pattern][1]:
+            raise InputError(
+                f"the checkpoints' names do not give one count of steps, and {latest[pattern][1]} is listed before "
+                f"{label}. Give each one's step in --steps, or name a starting model with --start."
+            )
+        latest[pattern] = numbers, label
 
 
 def _of_run(run: Path, saved: dict[int, Path], given: Sequence[int]) -> CheckpointSeries:

@@ -3,7 +3,6 @@
 import gc
 import logging
 import shutil
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,17 +16,19 @@ from factcurve_core.files import flush_to_disk
 from factcurve_core.progress import track
 from factcurve_core.resuming import check_unchanged
 from fictional_knowledge.schema import Fact, facts_hash, list_probes
-from injection.config import ProbeConfig
+from injection.config import ProbeConfig, named_model
 from injection.folder import LOG
 from injection.logger import package_versions
 from injection.memory import count_parameters
 from injection.models import resolve_model
 from injection.pretrained import choose_device, tokenizer_hash, weights_hash
+from injection.tracing import weights
 from injection.tracing.history import History, no_history, run_history
 from injection.tracing.series import Checkpoint, CheckpointSeries
+from injection.tracing.tokenizers import check_own_tokenizers, choose_tokenizer
 from probes.foils import choose_foils
 from probes.log.notices import Notice
-from probes.log.store import StoredLog, clock_of
+from probes.log.store import StoredLog
 from probes.log.writer import LogHeader, LogWriter, Record
 from probes.records import SCORE_CLOCKS, log_header, score_record
 from probes.scoring.scorer import ProbeScorer
@@ -41,52 +42,64 @@ logger = logging.getLogger("factcurve")
 class _Scored:
     """The checkpoints that a trace holds so far, by rising step."""
 
-    entries: list[dict[str, Any]] = field(default_factory=list)  # each one's step, name and hash of weights
-    rows: Record = field(default_factory=dict)
+    entries: list[weights.Entry] = field(default_factory=list)
+    rows: Record = field(default_factory=dict)  # each dataset has one row for each entry
     foils: np.ndarray | None = None
     finished: bool = False
+    identity: dict[str, Any] = field(default_factory=dict)
+    numbered: bool = False
 
-    def add(self, checkpoint: Checkpoint, weights: str, row: Record) -> None:
-        place = sum(entry["step"] < checkpoint.step for entry in self.entries)
-        self.entries.insert(place, {"step": checkpoint.step, "name": checkpoint.name, "weights": weights})
+    def add(self, entry: weights.Entry, row: Record) -> None:
+        place = sum(other["step"] < entry["step"] for other in self.entries)
+        self.entries.insert(place, entry)
         self.rows = {
             name: np.insert(self.rows.get(name, new[:0]), [place], new, axis=0) for name, new in row.items()
         }
+
+    def remove(self, entry: weights.Entry) -> None:
+        place = self.entries.index(entry)
+        del self.entries[place]
+        self.rows = {name: np.delete(rows, place, axis=0) for name, rows in self.rows.items()}
 
 
 class _Tracer:
     """What is the same for every checkpoint of a trace: the facts, the tokenizer and the scorer's options."""
 
     def __init__(
-        self, series: CheckpointSeries, facts: Sequence[Fact], tokenizer: str | None, chosen: dict[str, Any]
+        self,
+        series: CheckpointSeries,
+        facts: Sequence[Fact],
+        history: History,
+        tokenizer: str | None,
+        chosen: dict[str, Any],
     ) -> None:
-        self.series, self.facts, self.probes = series, facts, list_probes(facts)
-        self.history = run_history(series.run, facts) if series.run else no_history(facts)
-        config = self.history.meta.get("config", {})
-        own = ProbeConfig(
-            **({"joint": "space"} | config["probe"] if config else {})
-        )  # format 1 had no `joint`
-        self.options = own.model_dump(include={"joint", "start_token", "sentences", "passages"})
-        self.options |= {"foils": own.foils or 1, "seed": config.get("seed", 0)}
-        self.options |= {key: value for key, value in chosen.items() if value is not None}
-        first = series.checkpoints[0].model
-        named = first.model_copy(update={"tokenizer": tokenizer or first.tokenizer})
-        self.tokenizer, self._own_tokenizers = resolve_model(named).tokenizer(), not (series.run or tokenizer)
+        self.series, self.facts, self.history, self.probes = series, facts, history, list_probes(facts)
+        config = history.meta.get("config", {})
+        probe = ProbeConfig()
+        if config:
+            probe = ProbeConfig(**({"joint": "space"} | config["probe"]))  # format 1 had no `joint`
+        self.options = probe.model_dump(include={"joint", "start_token", "sentences", "passages"})
+        self.options |= {"foils": probe.foils or 1, "seed": config.get("seed", 0)}
+        self.options |= chosen
+        self.tokenizer = choose_tokenizer(series, history, tokenizer)
+        self._own_tokenizers = not (series.run or tokenizer)
         self.prefix = start_ids(self.tokenizer, self.options["start_token"])
         self.hashes = {"facts": facts_hash(facts), "tokenizer": tokenizer_hash(self.tokenizer)}
-        self.identity = (
-            self.hashes | self.options | {"start_token": self.prefix, "of a run": bool(series.run)}
-        )
-        self.identity |= {f"the run's {key}": value for key, value in self.history.identity.items()}
-        self._foils = choose_foils(
-            self.probes, self.history.arms, self.options["foils"], self.options["seed"]
-        )
+        self.identity = self.hashes | self.options
+        self.identity |= {
+            "start_token": self.prefix,
+            "of a run": bool(series.run),
+            "the manifest or schedule": history.schedule_hash,
+            "--first-step": series.first_step,
+        }
+        self.identity |= {f"the run's {key}": value for key, value in history.identity.items()}
+        self._foils = choose_foils(self.probes, history.arms, self.options["foils"], self.options["seed"])
 
     def check(self, checkpoints: Sequence[Checkpoint]) -> None:
         """Refuse or warn of all that can be seen without weights."""
         architectures = [resolve_model(checkpoint.model).architecture() for checkpoint in checkpoints]
-        for checkpoint in checkpoints if self._own_tokenizers else ():
-            _check_tokenizer(checkpoint, self.hashes["tokenizer"], self.series.checkpoints[0])
+        if self._own_tokenizers:
+            check_own_tokenizers(checkpoints, self.tokenizer, self.history)
         texts = tokenise_probes(
             self.tokenizer,
             self.facts,
@@ -96,12 +109,12 @@ class _Tracer:
             self._foils,
             architectures[0],
         )
-        for warning in self._warnings(texts, max(checkpoint.step for checkpoint in self.series.checkpoints)):
+        for warning in self._warnings(texts, self.series.checkpoints[-1].step):
             logger.warning(warning)
 
     def _warnings(self, texts: ProbeTexts, last_step: int) -> list[Notice]:
         return [
-            *text_warnings(texts, self.facts, self.history.arms, "--joint auto"),
+            *text_warnings(texts, self.facts, self.history.arms),
             *self.history.warnings,
             *self.history.choice_warnings(self.probes, last_step),
         ]
@@ -109,9 +122,16 @@ class _Tracer:
     def score(self, checkpoint: Checkpoint, device: torch.device, scored: _Scored) -> LogHeader:
         """Add a checkpoint to `scored`, and return the header of the log that then holds it."""
         series, history = self.series, self.history
+        files = weights.files_stamp(checkpoint.model)  # first, so that a write during the load shows later
         model = resolve_model(checkpoint.model).load()
-        weights = weights_hash(model)
-        if checkpoint.step == 0 and history.identity.get("model", weights) != weights:
+        entry = {
+            "step": checkpoint.step,
+            "name": checkpoint.name,
+            "weights": weights_hash(model),
+            "matrices": weights.matrix_hashes(model),
+            "files": files,
+        }
+        if checkpoint.step == 0 and history.identity.get("model", entry["weights"]) != entry["weights"]:
             raise InputError(
                 f"{checkpoint.model.name} no longer holds the weights that {series.run} began with, so step 0 "
                 "cannot be scored. Put them back, or export the checkpoints and list their folders."
@@ -119,26 +139,40 @@ class _Tracer:
         options = self.options.copy()
         options["foils"] = self._foils if scored.foils is None else scored.foils
         scorer = ProbeScorer(model.to(device), self.tokenizer, self.facts, **options)
-        scored.add(checkpoint, weights, score_record(checkpoint.step, scorer.score()))
-        origin = {
-            "run": series.run and str(series.run),
-            "numbered": series.numbered,
-            "identity": self.identity,
-        }
-        meta = {"model": series.checkpoints[0].model.name} | history.meta
+        row = score_record(checkpoint.step, scorer.score())
+        scored.add(entry, row)
+        meta: dict[str, Any] = {"model": series.checkpoints[0].model.name} | history.meta
+        if series.first_step:
+            meta["first_step"] = series.first_step
         meta |= {
             "parameters": count_parameters(model),
             "start_token_ids": self.prefix,
             "scoring_route": scorer.route,
             "versions": package_versions(),
             "hashes": self.hashes | history.hashes,
-            "trace": origin | {"checkpoints": scored.entries},
+            "trace": {
+                "run": series.run and str(series.run),
+                "numbered": series.numbered,
+                "identity": self.identity,
+                "checkpoints": scored.entries,
+            },
             "warnings": [
                 *self._warnings(scorer.texts, scored.entries[-1]["step"]),
-                *_series_warnings(scored.entries, series.numbered),
+                *self._series_warnings(scored.entries),
             ],
         }
         return log_header(scorer, self.facts, history.arms, meta)
+
+    def _series_warnings(self, entries: Sequence[weights.Entry]) -> list[Notice]:
+        warnings = weights.same_weights_warnings(entries)
+        if self.series.numbered:
+            text = (
+                "The checkpoints' names do not give one count of steps, so the log's steps are only their places in "
+                "the list, from 0. For real steps, trace them into a new folder with --steps."
+            )
+            return [*warnings, Notice("unknown-steps", text)]
+        shared = weights.shared_matrices_warning(entries)
+        return [*warnings, shared] if shared else warnings
 
 
 def trace(
@@ -146,104 +180,154 @@ def trace(
     facts: Sequence[Fact],
     out: Path,
     *,
+    history: History | None = None,
     tokenizer: str | None = None,
     device: str = "auto",
     **chosen: Any,
 ) -> Path:
     """Score the checkpoints that the log in `out` lacks, and return its path.
 
-    `chosen` may hold the scorer's `foils`, `joint` and `start_token`. By default they are the run's.
+    `history` is by default that of the run which saved them. `chosen` may hold the scorer's `foils`, `joint`
+    and `start_token`, which are by default the run's.
     """
     path, target = out / LOG, choose_device(device)
     if out.exists() and not out.is_dir():
         raise InputError(f"--out: {out} is a file, not a folder")
-    tracer = _Tracer(series, facts, tokenizer, chosen)
+    if history is None:
+        history = run_history(series.run, facts) if series.run else no_history(facts)
     # A mistake is refused before anything is written, even the lock. The log is read again once it is ours.
-    if missing := _missing(series, _read(path, series, tracer.identity)):
+    scored = _read(path)
+    chosen = {key: value for key, value in chosen.items() if value is not None}
+    if scored.entries:
+        chosen.setdefault(
+            "joint", scored.identity["joint"]
+        )  # it goes on as it began, whatever the default is
+    _check_steps(series, history, scored)
+    tracer = _Tracer(series, facts, history, tokenizer, chosen)
+    missing = _missing(path, tracer, scored)
+    if missing:
         tracer.check(missing)
     with LogWriter(path) as writer:
-        scored = _read(path, series, tracer.identity)
-        missing = _missing(series, scored)
+        scored = _read(path)
+        missing = _missing(path, tracer, scored)
         if scored.entries:
+            _check_not_overwritten(path, series, scored)
             logger.info(
                 f"{path} holds {len(scored.entries)} checkpoints already, and {len(missing)} are new."
             )
         for checkpoint in track(missing, "Tracing"):
             header = tracer.score(checkpoint, target, scored)
             gc.collect()  # a model in a reference cycle would still be there when the next one loads
+            if not series.numbered:
+                _check_not_mixed(path, header, scored, history)
             _replace_log(
-                path, header, scored, tracer.history, "finished" if checkpoint is missing[-1] else "tracing"
+                path, header, scored, history, "finished" if checkpoint is missing[-1] else "tracing"
             )
         if not missing and not scored.finished:
             writer.finish()
     return path
 
 
-def _missing(series: CheckpointSeries, scored: _Scored) -> list[Checkpoint]:
+def _check_steps(series: CheckpointSeries, history: History, scored: _Scored) -> None:
+    """Refuse steps that cannot be laid beside those of a manifest or a schedule."""
+    if not history.schedule_hash:
+        return
+    if series.numbered and "injections/step" in history.datasets:
+        raise InputError(
+            "the checkpoints' names do not give one count of steps, so they cannot be placed among the injections. "
+            "Give --steps, or name the starting model with --start and list only the numbered checkpoints."
+        )
+    last = series.checkpoints[-1]
+    if history.last_step is not None and last.step > history.last_step:
+        raise InputError(
+            f"{last.name} is at step {last.step:,}, but the manifest's rows last {history.last_step:,} steps. "
+            "A second pass would repeat the passages, so leave later checkpoints out. If the trainer had counted "
+            "steps before it read these rows, give their number in --first-step."
+        )
+    first_step = min([series.checkpoints[0].step, *(entry["step"] for entry in scored.entries)])
+    if first_step > 0 and any(arm.regime == "trained" for arm in history.arms):
+        raise InputError(
+            f"the first checkpoint is at step {first_step:,}, when the trained facts may have been learned already. "
+            "Name the model from before training with --start, so that gains count from there."
+        )
+
+
+def _read(path: Path) -> _Scored:
+    if not path.exists():
+        return _Scored()
+    with StoredLog(path) as log:
+        stored = log.meta.get("trace")
+        if not stored:
+            raise InputError(
+                f"{path} is not the log of a trace, and is not overwritten. Choose another --out."
+            )
+        inherited = ("train/", "injections/", "measurements/")
+        rows = {name: log.read(name) for name in log.growing_names() if not name.startswith(inherited)}
+        foils = log.file["probes/foils"][:] if "probes/foils" in log.file else None
+        # A trace that lacks these keys had neither.
+        identity = {"the manifest or schedule": None, "--first-step": 0} | stored["identity"]
+        return _Scored(
+            stored["checkpoints"], rows, foils, log.status == "finished", identity, stored["numbered"]
+        )
+
+
+def _missing(path: Path, tracer: _Tracer, scored: _Scored) -> list[Checkpoint]:
+    """Return the checkpoints that the trace at `path` lacks, if they may be added to it."""
+    series = tracer.series
+    check_unchanged(path, "trace", scored.identity, tracer.identity)
+    for new in series.checkpoints:
+        for old in scored.entries:
+            agree = (old["step"] == new.step) == (old["name"] == new.name)
+            if not agree or scored.numbered != series.numbered:
+                raise InputError(
+                    f"{path} has {old['name']} at {'place' if scored.numbered else 'step'} {old['step']}, so it "
+                    f"cannot take {new.name} at {'place' if series.numbered else 'step'} {new.step}. List the "
+                    "checkpoints as before, with --steps if you gave any, or choose another --out."
+                )
     done = {entry["step"] for entry in scored.entries}
     return [checkpoint for checkpoint in series.checkpoints if checkpoint.step not in done]
 
 
-def _check_tokenizer(checkpoint: Checkpoint, expected: str, first: Checkpoint) -> None:
-    try:
-        own = tokenizer_hash(resolve_model(checkpoint.model).tokenizer())
-    except InputError:  # trainers often save a checkpoint without one
-        return
-    if own != expected:
-        raise InputError(
-            f"{checkpoint.name} has another tokenizer than {first.name}, so their scores per token do not "
-            "compare. Trace them apart, or if one tokenizer suits both, name it with --tokenizer."
-        )
-
-
-def _read(path: Path, series: CheckpointSeries, identity: dict[str, Any]) -> _Scored:
-    """Return what the trace at `path` holds, if `series` may be added to it."""
-    if not path.exists():
-        return _Scored()
-    with StoredLog(path) as log:
-        if not (stored := log.meta.get("trace")):
+def _check_not_overwritten(path: Path, series: CheckpointSeries, scored: _Scored) -> None:
+    """Load again each scored checkpoint whose files have changed, whether or not it is listed this time."""
+    listed = {checkpoint.name: checkpoint.model for checkpoint in series.checkpoints}
+    for entry in scored.entries:
+        model, folder = listed.get(entry["name"]), Path(entry["name"])
+        if model is None and folder.is_absolute() and any(folder.glob("*")):
+            model = named_model(str(folder))
+        if model is None:  # it has been deleted, and its row stays
+            continue
+        files = weights.files_stamp(model)
+        if files is not None and files == entry.get("files"):
+            continue
+        try:
+            now = weights_hash(resolve_model(model).load())
+        except InputError:
+            if entry["name"] in listed:
+                raise
+            continue  # only its weights have been deleted
+        if now != entry["weights"]:
             raise InputError(
-                f"{path} is not the log of a trace, and is not overwritten. Choose another --out."
+                f"{entry['name']} has been overwritten since {path} scored it, so going on would join two "
+                "trainings in one curve. Trace the new checkpoints into another --out."
             )
-        check_unchanged(path, "trace", stored["identity"], identity)
-        names = [name for name in log.growing_names() if clock_of(name, log.clocks) == "steps"]
-        foils = log.file["probes/foils"][:] if "probes/foils" in log.file else None
-        scored = _Scored(
-            stored["checkpoints"], {n: log.read(n) for n in names}, foils, log.status == "finished"
-        )
-    for new in series.checkpoints:
-        for old in scored.entries:
-            if (old["step"] == new.step) != (old["name"] == new.name) or stored[
-                "numbered"
-            ] != series.numbered:
-                raise InputError(
-                    f"{path} has {old['name']} at {'place' if stored['numbered'] else 'step'} {old['step']}, so it "
-                    f"cannot take {new.name} at {'place' if series.numbered else 'step'} {new.step}. List the "
-                    "checkpoints as before, with --steps if you gave any, or choose another --out."
-                )
-    return scored
+        entry["files"] = files
+        gc.collect()
 
 
-def _series_warnings(entries: Sequence[dict[str, Any]], numbered: bool) -> list[Notice]:
-    by_weights = defaultdict(list)
-    for entry in entries:
-        by_weights[entry["weights"]].append(entry["name"])
-    warnings = [
-        Notice(
-            "same-weights",
-            f"{' and '.join(names)} hold the same weights, so no change between them can show. Check that they are "
-            "the checkpoints that their names say.",
-        )
-        for names in by_weights.values()
-        if len(names) > 1
-    ]
-    if numbered:
-        text = (
-            "The checkpoints' names do not give one count of steps, so the log's steps are only their places in the "
-            "list, from 0. For real steps, trace them into a new folder with --steps."
-        )
-        warnings.append(Notice("unknown-steps", text))
-    return warnings
+def _check_not_mixed(path: Path, header: LogHeader, scored: _Scored, history: History) -> None:
+    """Nothing shows which of the checkpoints is the damaged one, so the log keeps the scores of none of them."""
+    mixed = weights.mixed_checkpoints(scored.entries)
+    if not mixed:
+        return
+    for entry in mixed:
+        scored.remove(entry)  # the header has the same list
+    _replace_log(path, header, scored, history, "tracing")
+    names = " and ".join(entry["name"] for entry in mixed)
+    raise InputError(
+        f"{names} have some matrices in common, bit for bit, although those differ in between. So one holds part "
+        "of another checkpoint. Fetch them again, or leave the damaged one out; the other scores are kept."
+    )
 
 
 def _replace_log(path: Path, header: LogHeader, scored: _Scored, history: History, status: str) -> None:

@@ -21,6 +21,8 @@ __all__ = ["attach"]
 def attach(trainer: Any, splicer: Splicer, path: str | Path, *, first_step: int = 0, **options: Any) -> None:
     """Make `trainer.train()` splice its batches and write the probe log at `path`.
 
+    If the schedule injects nothing, the batches are left alone, whatever they hold.
+
     Args:
         first_step: the trainer's `global_step` at which the schedule's step 0 lies.
         options: those of `ProbeLogger`.
@@ -42,8 +44,8 @@ def _check_arguments(trainer: Any, splicer: Splicer, every: int) -> None:
     args = trainer.args
     rows = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
     refused = {
-        "fp16 skips updates, and with them injections. Use bf16.": args.fp16,
-        "auto_find_batch_size would change the batch under the plan. Turn it off.": args.auto_find_batch_size,
+        "fp16 skips updates, and with them injections. Use bf16.": args.fp16 and splicer.injections,
+        "auto_find_batch_size would start training again with another batch. Turn it off.": args.auto_find_batch_size,
         "load_best_model_at_end swaps the weights before the last step can be scored. Use every=1.": (
             args.load_best_model_at_end and every != 1
         ),
@@ -54,7 +56,8 @@ def _check_arguments(trainer: Any, splicer: Splicer, every: int) -> None:
     for message, applies in refused.items():
         if applies:
             raise InputError(f"cannot attach to this trainer: {message}")
-    check_batch_size(splicer, rows)
+    if splicer.injections:
+        check_batch_size(splicer, rows)
 
 
 class _Injection(transformers.TrainerCallback):
@@ -63,6 +66,7 @@ class _Injection(transformers.TrainerCallback):
     ) -> None:
         self._trainer, self._splicer, self._path = trainer, splicer, path
         self._first_step, self._options = first_step, options
+        self._splices = bool(splicer.injections)
         self._logger: ProbeLogger | None = None
         self._losses: list[torch.Tensor] = []
         self._lr: float | None = None
@@ -80,6 +84,8 @@ class _Injection(transformers.TrainerCallback):
         trainer, splicer = self._trainer, self._splicer
         step = trainer.state.global_step - self._first_step
         self._losses, self._lr = [], float(trainer.optimizer.param_groups[0]["lr"])
+        if not self._splices:
+            return own(batches, *arguments, **options)
 
         def spliced() -> Iterator[dict[str, Any]]:
             row = collectives.rank() * splicer.batch_size // collectives.world_size()
@@ -123,13 +129,13 @@ class _Injection(transformers.TrainerCallback):
         self._logger.finish("finished" if state.global_step >= state.max_steps else "interrupted")
 
     def _check_short_steps(self, loader: Any, state: Any) -> int | None:
-        """Return the number of updates in an epoch, if the dataset has a length.
+        """Return the number of updates in an epoch, if passages go into a dataset that has a length.
 
         An epoch's last update may have fewer rows. Refuse now a passage that would miss its row then.
         """
         args, splicer = self._trainer.args, self._splicer
         dataset = getattr(loader, "dataset", None)
-        if not isinstance(dataset, Sized) or not len(loader):
+        if not self._splices or not isinstance(dataset, Sized) or not len(loader):
             return None
         rows = len(loader) * args.train_batch_size  # on this rank, in an epoch
         if collectives.world_size() == 1:

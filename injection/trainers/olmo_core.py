@@ -33,6 +33,7 @@ class InjectionCallback(callbacks.Callback):
 
     def __init__(self, splicer: Splicer, path: str | Path, *, first_step: int = 0, **options: Any) -> None:
         self._splicer, self._path, self._first_step, self._options = splicer, path, first_step, options
+        self._splices = bool(splicer.injections)
         self._logger: ProbeLogger | None = None
         self._status: str | None = None
 
@@ -41,9 +42,8 @@ class InjectionCallback(callbacks.Callback):
         module: Any = self.trainer.train_module
         autocast = self._options.get("autocast", getattr(module, "autocast_precision", None))
         options = {"training_autocast": autocast} | self._options
-        if self._enabled(
-            callbacks.WandBCallback
-        ):  # it numbers that run's steps, and sends our metrics itself
+        if self._enabled(callbacks.WandBCallback):
+            # It numbers that run's steps, and sends our metrics itself.
             track = options.get("track") or ()
             options["track"] = [
                 name for name in ([track] if isinstance(track, str) else track) if name != "wandb"
@@ -55,6 +55,8 @@ class InjectionCallback(callbacks.Callback):
         )
 
     def pre_step(self, batch: dict[str, Any]) -> None:
+        if not self._splices:
+            return
         step = self.step - 1 - self._first_step  # the trainer has counted this update already
         if "labels" in batch:
             raise InputError(
@@ -130,6 +132,8 @@ class InjectionCallback(callbacks.Callback):
             raise InputError(
                 "InjectionCallback supports data parallelism, but not tensor, context or pipeline"
             )
+        if not self._splices:
+            return
         if self._enabled(callbacks.SequenceLengthSchedulerCallback):
             raise InputError("SequenceLengthSchedulerCallback would cut the passages apart. Disable it.")
         if trainer.data_loader.global_batch_size != splicer.batch_size * splicer.seq_len:

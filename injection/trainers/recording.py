@@ -35,9 +35,13 @@ def start_logger(
         )
     start = {"first_step": first_step}
     meta: dict[str, Any] = dict(options.get("meta") or {}) | start | {"identity": start}
-    repeated = repeated_corpus_warning(passes)
-    if repeated:
-        meta["warnings"] = [*meta.get("warnings", ()), repeated]
+    if splicer.injections:
+        repeated = repeated_corpus_warning(passes)
+        if repeated:
+            meta["warnings"] = [*meta.get("warnings", ()), repeated]
+    else:
+        # The batches may have any shape, and further epochs are how the data's own facts are taught.
+        meta = dict.fromkeys(("batch_size", "seq_len", "tokens_per_step")) | meta
     logger = ProbeLogger(path, model, splicer, **{**options, "meta": meta})
     try:
         logger.start(step - first_step)

@@ -1,0 +1,1 @@
+"""Writing a run's rows to files, for a trainer that is not ours."""
