@@ -23,7 +23,7 @@ from injection.splicing.manifest import Manifest, Tokenizer
 from probes.design_checks import balance_warning, unseen_choices_warning
 from probes.log.hdf5 import read_notices
 from probes.log.notices import Notice
-from probes.log.store import StoredLog, clock_of
+from probes.log.store import BASE_CLOCKS, StoredLog, clock_of
 from probes.log.types import Arm, Injection
 from probes.log.writer import Record, injection_record
 
@@ -44,7 +44,7 @@ _ROW_SETTINGS = ("steps", "batch_size", "seq_len", "start_token")
 class History:
     arms: list[Arm]
     datasets: Record = field(default_factory=dict)  # the injections, training's columns and the measurements
-    clocks: dict[str, str] = field(default_factory=dict)
+    clocks: dict[str, str] = field(default_factory=lambda: dict(BASE_CLOCKS))
     meta: dict[str, Any] = field(default_factory=dict)
     identity: dict[str, Any] = field(default_factory=dict)  # the run's own
     warnings: list[Notice] = field(default_factory=list)
