@@ -58,6 +58,10 @@ def trace(
         bool | None,
         typer.Option(help="Put a start token in front. Default: as the run, or the tokenizer, does."),
     ] = None,
+    replies: Annotated[
+        bool | None,
+        typer.Option(help="Also store what each checkpoint says. Default: if the run has probe.replies."),
+    ] = None,
     device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
     as_json: JsonFlag = False,
 ) -> None:
@@ -104,6 +108,7 @@ def trace(
         out,
         history=known,
         tokenizer=tokenizer and named_model(tokenizer).name,
+        replies=replies,
         device=device,
         foils=foils,
         joint=joint and joint.value,

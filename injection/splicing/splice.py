@@ -46,7 +46,7 @@ def splice(
             "and splice a config that names it as its model."
         )
     plan = make_plan(config)
-    if getattr(plan.corpus, "masked", False):
+    if plan.corpus and plan.corpus.masked:
         raise InputError(
             "corpus: rows of `messages` train on the assistant's turns only, and a file of token ids cannot say "
             "that. Use `factcurve run`, or put the facts into your own data as a `trained` arm."

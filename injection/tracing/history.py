@@ -36,6 +36,7 @@ _ABOUT_TRAINING = (
     *("repeated-corpus", "degenerate-corpus", "unseen-end-token", "eval-not-held-out"),
     *("places-in-file-order", "controls-not-dealt", "unlike-pretraining"),
 )
+TRAINING_DATASETS = ("train/", "injections/", "measurements/")  # a trace copies these, and scores all others
 # These settings of a spliced config decided its rows. The others are for our own training loop.
 _ROW_SETTINGS = ("steps", "batch_size", "seq_len", "start_token")
 
@@ -99,7 +100,7 @@ def run_history(run: Path, facts: Sequence[Fact]) -> History:
         return replace(
             history,
             datasets={name: log.read(name) for name in kept} | history.datasets,
-            clocks=log.clocks,
+            clocks={group: clock for group, clock in log.clocks.items() if group != "replies"},
             meta={key: log.meta[key] for key in _INHERITED if key in log.meta} | log.count_behind(),
             identity=log.meta.get("identity", {}),
             warnings=warnings + history.warnings,

@@ -16,21 +16,22 @@ from factcurve_core.files import flush_to_disk
 from factcurve_core.progress import track
 from factcurve_core.resuming import check_unchanged
 from fictional_knowledge.schema import Fact, facts_hash, list_probes
-from injection.config import ProbeConfig, named_model
+from injection.config import ProbeConfig, RepliesConfig, named_model
 from injection.folder import LOG
 from injection.logger import package_versions
 from injection.memory import count_parameters
 from injection.models import resolve_model
 from injection.pretrained import choose_device, tokenizer_hash, weights_hash
 from injection.tracing import weights
-from injection.tracing.history import History, no_history, run_history
+from injection.tracing.history import TRAINING_DATASETS, History, no_history, run_history
 from injection.tracing.series import Checkpoint, CheckpointSeries
 from injection.tracing.tokenizers import check_own_tokenizers, choose_tokenizer
 from probes.foils import choose_foils
 from probes.log.notices import Notice
 from probes.log.store import StoredLog
 from probes.log.writer import LogHeader, LogWriter, Record
-from probes.records import SCORE_CLOCKS, log_header, score_record
+from probes.records import REPLY_CLOCKS, SCORE_CLOCKS, log_header, reply_record, score_record
+from probes.replies import Replier
 from probes.scoring.scorer import ProbeScorer
 from probes.scoring.spans import start_ids
 from probes.scoring.texts import ProbeTexts, text_warnings, tokenise_probes
@@ -71,6 +72,7 @@ class _Tracer:
         facts: Sequence[Fact],
         history: History,
         tokenizer: str | None,
+        replies: bool | None,
         chosen: dict[str, Any],
     ) -> None:
         self.series, self.facts, self.history, self.probes = series, facts, history, list_probes(facts)
@@ -81,6 +83,9 @@ class _Tracer:
         self.options = probe.model_dump(include={"joint", "start_token", "sentences", "passages"})
         self.options |= {"foils": probe.foils or 1, "seed": config.get("seed", 0)}
         self.options |= chosen
+        self.replies = probe.replies  # at every checkpoint, whatever its `every`
+        if replies is not None:
+            self.replies = (probe.replies or RepliesConfig()) if replies else None
         self.tokenizer = choose_tokenizer(series, history, tokenizer)
         self._own_tokenizers = not (series.run or tokenizer)
         self.prefix = start_ids(self.tokenizer, self.options["start_token"])
@@ -91,6 +96,7 @@ class _Tracer:
             "of a run": bool(series.run),
             "the manifest or schedule": history.schedule_hash,
             "--first-step": series.first_step,
+            "replies": self.replies is not None,
         }
         self.identity |= {f"the run's {key}": value for key, value in history.identity.items()}
         self._foils = choose_foils(self.probes, history.arms, self.options["foils"], self.options["seed"])
@@ -140,6 +146,9 @@ class _Tracer:
         options["foils"] = self._foils if scored.foils is None else scored.foils
         scorer = ProbeScorer(model.to(device), self.tokenizer, self.facts, **options)
         row = score_record(checkpoint.step, scorer.score())
+        if self.replies:
+            replier = Replier(scorer, self.tokenizer, self.replies.max_tokens)
+            row |= reply_record(replier.reply(checkpoint.step))
         scored.add(entry, row)
         meta: dict[str, Any] = {"model": series.checkpoints[0].model.name} | history.meta
         if series.first_step:
@@ -182,13 +191,14 @@ def trace(
     *,
     history: History | None = None,
     tokenizer: str | None = None,
+    replies: bool | None = None,
     device: str = "auto",
     **chosen: Any,
 ) -> Path:
     """Score the checkpoints that the log in `out` lacks, and return its path.
 
     `history` is by default that of the run which saved them. `chosen` may hold the scorer's `foils`, `joint`
-    and `start_token`, which are by default the run's.
+    and `start_token`. Those and `replies` are by default the run's.
     """
     path, target = out / LOG, choose_device(device)
     if out.exists() and not out.is_dir():
@@ -203,7 +213,7 @@ def trace(
             "joint", scored.identity["joint"]
         )  # it goes on as it began, whatever the default is
     _check_steps(series, history, scored)
-    tracer = _Tracer(series, facts, history, tokenizer, chosen)
+    tracer = _Tracer(series, facts, history, tokenizer, replies, chosen)
     missing = _missing(path, tracer, scored)
     if missing:
         tracer.check(missing)
@@ -261,11 +271,14 @@ def _read(path: Path) -> _Scored:
             raise InputError(
                 f"{path} is not the log of a trace, and is not overwritten. Choose another --out."
             )
-        inherited = ("train/", "injections/", "measurements/")
-        rows = {name: log.read(name) for name in log.growing_names() if not name.startswith(inherited)}
+        rows = {
+            name: log.read(name) for name in log.growing_names() if not name.startswith(TRAINING_DATASETS)
+        }
         foils = log.file["probes/foils"][:] if "probes/foils" in log.file else None
-        # A trace that lacks these keys had neither.
-        identity = {"the manifest or schedule": None, "--first-step": 0} | stored["identity"]
+        # A trace that lacks these keys had none of them.
+        identity = {"the manifest or schedule": None, "--first-step": 0, "replies": False} | stored[
+            "identity"
+        ]
         return _Scored(
             stored["checkpoints"], rows, foils, log.status == "finished", identity, stored["numbered"]
         )
@@ -337,6 +350,8 @@ def _replace_log(path: Path, header: LogHeader, scored: _Scored, history: Histor
     try:
         with LogWriter(scratch) as writer:
             writer.declare(SCORE_CLOCKS | history.clocks)
+            if "replies/steps" in scored.rows:
+                writer.declare(REPLY_CLOCKS)
             writer.create(header, scored.rows | history.until(scored.entries[-1]["step"]))
             writer.finish(status)
         scratch.replace(path)

@@ -18,7 +18,7 @@ from injection import Splicer, load_config, run
 from injection.models import ModelSource
 from injection.schedule import as_schedule, expand_schedule, known_copies, shuffle_facts
 from injection.splicing.splice import splice
-from injection.tracing.history import schedule_history
+from injection.tracing.history import manifest_history, schedule_history
 from injection.tracing.series import of_folders
 from injection.tracing.trace import trace
 from probes import read_log
@@ -94,7 +94,7 @@ def test_a_trainer_on_spliced_rows_gives_the_final_gains_of_run(work, tmp_path, 
     traced = cli("trace", *tmp_path.glob("checkpoint-*"), *options, "--json").json
     own = run(load_config(work / "run.yaml", out=tmp_path / "run"))
     expected = cli("analyze", own, "--json").json
-    gains = [[group["final_gain"] for group in report["groups"]] for report in (traced, expected)]
+    gains = [[group["final_gain"]["value"] for group in report["groups"]] for report in (traced, expected)]
     assert max(gains[1]) > 0.5
     np.testing.assert_allclose(*gains, atol=2e-3)
     log, logged = read_log(tmp_path / "trace"), read_log(own)
@@ -203,7 +203,9 @@ def test_trls_trainer_works_as_it_comes(tmp_path, lora):
         adapter = peft.LoraConfig() if lora else None
         trainer = trl.SFTTrainer(str(tmp_path / "model"), arguments, train_dataset=texts, peft_config=adapter)
         if attached:
-            attach(trainer, Splicer(FACTS, trainer.processing_class, TRAINED), tmp_path / "log.h5")
+            attach(
+                trainer, Splicer(FACTS, trainer.processing_class, TRAINED), tmp_path / "log.h5", replies=True
+            )
         trainer.train()
         return trainer.model.state_dict()
 
@@ -212,7 +214,10 @@ def test_trls_trainer_works_as_it_comes(tmp_path, lora):
     assert live.steps.tolist() == list(range(7))
     assert (live.meta["copies"], live.tokens_per_step, live.warnings) == ({"trained-0": 3}, None, ())
     series = of_folders([tmp_path / "model", tmp_path / "attached/checkpoint-6"], [0, 6])
-    traced = read_log(trace(series, FACTS, tmp_path / "trace", tokenizer=str(tmp_path / "model")))
+    traced = read_log(
+        trace(series, FACTS, tmp_path / "trace", tokenizer=str(tmp_path / "model"), replies=True)
+    )
+    assert live.replies.texts.tolist() == traced.replies.texts.tolist()
     np.testing.assert_allclose(live.logprob[[0, 6]], traced.logprob, atol=1e-3)
     taught = [probe.fact < 4 and probe.kind == "memorization" for probe in live.probes]
     assert (live.logprob[6] - live.logprob[0])[taught].mean() > 0.1
@@ -223,6 +228,22 @@ def save_steps(folder, models):
         model.save_pretrained(folder / f"step{step}")
         tiny_tokenizer().save_pretrained(folder / f"step{step}")
     return [folder / f"step{step}" for step in models]
+
+
+def test_replies_are_those_of_generate_at_every_checkpoint(work, tmp_path):
+    config = load_config(work / "run.yaml", ["probe.replies={every: 40, max_tokens: 5}"])
+    history = manifest_history(splice(config, tmp_path / "data"), FACTS)
+    for step in (8, 4):  # the second goes in front of the first
+        log = trace(of_folders([work / f"step{step}"]), FACTS, tmp_path / "trace", history=history)
+    log, tokenizer = read_log(log), tiny_tokenizer()
+    assert log.replies.steps.tolist() == [4, 8]
+    for step, texts in zip((4, 8), log.replies.texts, strict=True):
+        for probe, text in zip(log.probes[:4], texts, strict=False):
+            ids = torch.tensor([tokenizer.encode(probe.input)])
+            said = tiny_model(seed=step).generate(ids, max_new_tokens=5, do_sample=False)[0, ids.shape[1] :]
+            assert text == tokenizer.decode(said, skip_special_tokens=True).strip().partition("\n")[0].strip()
+    with pytest.raises(InputError, match="replies"):
+        trace(of_folders([work / "step4"]), FACTS, tmp_path / "trace", history=history, replies=False)
 
 
 def test_an_overwritten_checkpoint_is_noticed_and_a_touched_one_is_not(tmp_path, monkeypatch):
