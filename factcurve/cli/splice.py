@@ -22,7 +22,10 @@ _QUESTIONS = {
     "curve": "also a curve of forgetting",
 }
 _READERS = {
-    "sequential": "Turn the trainer's shuffling off. If it has to shuffle, as Megatron does, splice with --order.",
+    "sequential": (
+        "Turn the trainer's shuffling off, or the passages miss their steps. In transformers, set "
+        "train_sampling_strategy='sequential'. If it has to shuffle, as Megatron does, splice again with --order."
+    ),
     "megatron": "Give Megatron --seed {seed} --split 100,0,0, and this file as its only data.",
     "olmo": "Give OLMo the data seed {seed}, and this file as its only data.",
     "olmo-core": "Give OLMo-core's data loader the seed {seed}, and this file as its only data.",

@@ -32,6 +32,11 @@ from probes.scoring.spans import start_ids
 
 logger = logging.getLogger("factcurve")
 FLAT, INDEX, PARQUET = "tokens.bin", "tokens.idx", "tokens.parquet"
+_ABOUT_OUR_LOOP = (
+    "unlike-pretraining",
+    "eval-not-held-out",
+    "scoring-precision",
+)  # warnings that do not apply
 _BLOCK_TOKENS = 2**20  # read and written at a time, unless one batch is larger
 
 
@@ -55,9 +60,8 @@ def splice(
     rows = train.steps * train.batch_size
     documents = len(formats.document_lengths(rows, train.seq_len))
     reading = reading_order(order, config.corpus_seed if seed is None else seed, rows, documents)
-    for warning in plan.warnings:
-        if warning not in plan.costs.warnings:  # those are about training on this machine
-            logger.warning(warning)
+    for warning in _warnings_about_rows(plan):
+        logger.warning(warning)
     return write_rows(plan, out, reading, parquet)
 
 
@@ -77,7 +81,7 @@ def write_rows(plan: Plan, out: Path, order: ReadingOrder, parquet: bool = False
         else:
             lengths = formats.document_lengths(rows, train.seq_len)
             formats.write_index(scratch / INDEX, dtype, lengths, order.documents)
-        notices: list[Notice] = plan.notices
+        notices = [warning for warning in _warnings_about_rows(plan) if isinstance(warning, Notice)]
         if isinstance(corpus, SampledCorpus):
             notices += corpus.warnings
         manifest = Manifest(
@@ -128,6 +132,12 @@ def steps_to_save(plan: Plan) -> dict[str, list[int]]:
     end = max(last_steps, default=0)
     curve = forgetting | {end + 2**power for power in range(last.bit_length()) if end + 2**power < last}
     return {"final_gain": sorted(final_gain), "forgetting": sorted(forgetting), "curve": sorted(curve)}
+
+
+def _warnings_about_rows(plan: Plan) -> list[str]:
+    """Leave out those about training with our loop, or on this machine."""
+    others = [*plan.costs.warnings, *(notice for notice in plan.notices if notice.code in _ABOUT_OUR_LOOP)]
+    return [warning for warning in plan.warnings if warning not in others]
 
 
 def _spliced_blocks(plan: Plan, corpus: Corpus, dtype: np.dtype) -> Iterator[np.ndarray]:

@@ -1,4 +1,4 @@
-"""The examples in docs/trainers.md, run as they are printed."""
+"""The examples in docs/hooks.md and docs/trainers.md, run as they are printed."""
 
 import re
 import shlex
@@ -7,11 +7,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
+from matplotlib.figure import Figure
 
+from probes import read_log
 from tests.injection.trainer_cases import passage_ids, read
-from tests.tiny import tiny_model, write_run
+from tests.tiny import tiny_model, tiny_tokenizer, write_run
 
-PAGE = (Path(__file__).parents[2] / "docs" / "trainers.md").read_text(encoding="utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "hooks.md").read_text(encoding="utf-8")
 PLAIN, TRANSFORMERS, OLMO_CORE = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 
 
@@ -59,3 +63,29 @@ def test_the_olmo_core_example(tmp_path, monkeypatch):
         {"trainer": core.make_trainer(tmp_path, core.background(24)), "splicer": core.make_splicer()},
     )
     assert read("runs/core/log.h5", "steps").tolist() == list(range(7))
+
+
+@pytest.mark.filterwarnings("ignore:'pin_memory'")
+def test_the_page_on_other_trainers(tmp_path, monkeypatch, cli):
+    pytest.importorskip("accelerate", reason="needs the trainer extra")
+    write_run(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
+    names = {"tokenizer": tiny_tokenizer()}
+    page = (DOCS / "trainers.md").read_text(encoding="utf-8")
+    for language, text in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
+        if language == "yaml":
+            Path("arms.yaml").write_text(text)
+        elif language == "sh":
+            words = [
+                path for word in text.split()[1:] for path in (Path().glob(word) if "*" in word else [word])
+            ]
+            outcome = cli(*words)
+            assert outcome.code == 0, outcome.err
+        else:
+            exec(text, names)
+            names["trainer"] = transformers.Trainer(
+                tiny_model(), names["arguments"], train_dataset=names["rows"]
+            )
+    assert len(read_log("runs/traced").injections) == 9
+    assert read_log("runs/mine").meta["copies"] == read_log("runs/live").meta["copies"] == {"trained": 6}

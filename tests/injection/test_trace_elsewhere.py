@@ -13,6 +13,8 @@ import transformers
 import yaml
 from matplotlib.figure import Figure
 
+from analysis import analyze
+from analysis.report.builders import run_report
 from factcurve_core.errors import InputError
 from injection import Splicer, load_config, run
 from injection.models import ModelSource
@@ -93,7 +95,7 @@ def test_a_trainer_on_spliced_rows_gives_the_final_gains_of_run(work, tmp_path, 
     ]
     traced = cli("trace", *tmp_path.glob("checkpoint-*"), *options, "--json").json
     own = run(load_config(work / "run.yaml", out=tmp_path / "run"))
-    expected = cli("analyze", own, "--json").json
+    expected = run_report(analyze(read_log(own))).data
     gains = [[group["final_gain"]["value"] for group in report["groups"]] for report in (traced, expected)]
     assert max(gains[1]) > 0.5
     np.testing.assert_allclose(*gains, atol=2e-3)
