@@ -215,6 +215,15 @@ def expand_schedule(
     return arms, sorted(injections, key=lambda injection: (injection.step, injection.fact))
 
 
+def schedule_meta(schedule: Sequence[ArmConfig], arms: Sequence[Arm]) -> dict[str, Any]:
+    """Return what a log's `meta` keeps of a schedule. A dose series needs it, as injections do not show `within`."""
+    entries = [
+        arm.model_dump(mode="json", exclude_defaults=True) | {"facts": format_numbers(arm.facts)}
+        for arm in schedule
+    ]
+    return {"schedule": entries, **known_copies(schedule, arms)}
+
+
 def known_copies(schedule: Sequence[ArmConfig], arms: Sequence[Arm]) -> dict[str, dict[str, int]]:
     """Return the entry `copies` of a log's `meta`: by name, the dose of each trained arm that gives one."""
     name_of = {arm.facts[0]: arm.name for arm in arms}

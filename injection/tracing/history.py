@@ -18,7 +18,7 @@ from fictional_knowledge import Fact
 from fictional_knowledge.schema import Probe, list_probes
 from injection.config import FactsConfig
 from injection.folder import CONFIG, LOG
-from injection.schedule import expand_schedule, format_numbers, known_copies, read_schedule
+from injection.schedule import expand_schedule, format_numbers, read_schedule, schedule_meta
 from injection.splicing.manifest import Manifest, Tokenizer
 from probes.design_checks import balance_warning, unseen_choices_warning
 from probes.log.hdf5 import read_notices
@@ -158,8 +158,9 @@ def schedule_history(path: Path, facts: Sequence[Fact]) -> History:
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     history = _matched(facts, str(path), *_texts(facts), arms, injections)
-    meta = known_copies(schedule, arms)
-    described = [[asdict(arm) for arm in arms], [asdict(injection) for injection in injections], meta]
+    meta = schedule_meta(schedule, arms)
+    described = [[asdict(arm) for arm in arms], [asdict(injection) for injection in injections]]
+    described.append([meta.get("copies", {})])
     return replace(history, meta=meta, schedule_hash=json_hash(described))
 
 

@@ -161,6 +161,18 @@ def test_what_would_mislabel_the_checkpoints_is_refused(work, tmp_path, cli, mon
     assert not (tmp_path / "out").exists()
 
 
+def test_random_steps_in_a_schedule_make_a_dose_series(work, tmp_path):
+    arms = [{"regime": "duplicate", "facts": [n, n + 1], "times": 1 + n, "within": [0, 7]} for n in (0, 2)]
+    (tmp_path / "arms.yaml").write_text(yaml.safe_dump(arms))
+    history = schedule_history(tmp_path / "arms.yaml", FACTS)
+    log = read_log(
+        trace(of_folders([work / "model", work / "step8"], [0, 8]), FACTS, tmp_path, history=history)
+    )
+    planned = Splicer(FACTS, tiny_tokenizer(), arms, batch_size=4, seq_len=48).injections
+    assert [(i.step, i.fact) for i in log.injections] == [(i.step, i.fact) for i in planned]
+    assert run_report(analyze(log)).data["doses"]
+
+
 def test_an_edited_or_later_manifest_is_refused(work, tmp_path, cli):
     stored = json.loads((work / "data/manifest.json").read_text())
     for change in ({"steps": 9}, {"format_version": 2}, {"checksum": None, "arms": 3}):
