@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from torch import nn
 
 from factcurve_core.checksums import checksum
@@ -22,7 +23,9 @@ def files_stamp(model: ModelConfig) -> str | None:
     """Return what changes whenever the checkpoint's files are written, without reading them."""
     folder = Path(model.name)
     if not folder.is_dir():
-        return getattr(resolve_model(model).architecture(), "_commit_hash", None)  # on the hub
+        resolve_model(model).architecture()  # asks the hub which commit the revision means now
+        config = try_to_load_from_cache(model.name, "config.json", revision=model.revision)
+        return Path(config).parent.name if isinstance(config, str) else None
     files = [(path.name, path.stat()) for path in sorted(folder.iterdir()) if path.is_file()]
     return json_hash([(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in files])[:16]
 

@@ -175,6 +175,9 @@ def test_revisions_without_steps_are_numbered_and_equal_weights_are_named(models
     assert cli(*command, "main,step20", "--steps", "999,20", "--out", tmp_path / "b").code == 0
     assert read_log(tmp_path / "b").steps.tolist() == [20, 999]
     np.testing.assert_array_equal(read_log(tmp_path / "b").logprob, read_log(tmp_path / "a").logprob[[0, 2]])
+    assert read_log(tmp_path / "b").meta["trace"]["checkpoints"][1]["files"] == "2" * 40
+    (home / "refs/main").write_text("0" * 40)  # somebody pushes other weights
+    assert "main has been overwritten" in cli(*command, "main", "--steps", "999", "--out", tmp_path / "b").err
     assert (
         "changed since the trace began: foils"
         in cli(*command, "step20", "--foils", 2, "--out", tmp_path / "b").err
