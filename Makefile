@@ -26,11 +26,11 @@ $(VENV)/.core: pyproject.toml constraints.txt
 	$(BIN)/pip install -q -c constraints.txt -e .
 	touch $@
 
-# After .core, since DeepSpeed's installer looks for torch. OLMo-core comes without its own requirements,
-# whose caps would hold transformers back for all the other tests; `dev` lists the ones that it imports.
+# After .core, since DeepSpeed's installer looks for torch. The other trainers come without their own requirements,
+# whose caps would hold transformers back for all the other tests; `dev` lists the ones that they import.
 $(VENV)/.dev: $(VENV)/.core
 	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
-	$(BIN)/pip install -q --no-deps "ai2-olmo-core>=3.0,<4" cached-path
+	$(BIN)/pip install -q --no-deps "ai2-olmo-core>=3.0,<4" cached-path "megatron-core>=0.16,<0.17" "trl>=1.20,<2"
 	touch $@
 
 # ai2-olmo needs NumPy 1, so the tests that compare with it run it in an environment of its own.

@@ -18,7 +18,7 @@ def stored_meta(folder: Path) -> dict[str, Any]:
     if not (folder / LOG).is_file():
         return {}
     with StoredLog(folder / LOG) as log:
-        if "config" not in log.meta:
+        if "config" not in log.meta or "trace" in log.meta:
             raise InputError(f"{log.path} was not written by `factcurve run`. Choose another folder.")
         return migrated_meta(log.meta)
 

@@ -22,6 +22,7 @@ from fictional_knowledge.schema import facts_hash, list_probes
 from injection.config import RepliesConfig
 from injection.migration import migrated_identity
 from injection.pretrained import tokenizer_hash
+from injection.schedule import schedule_meta
 from injection.splicer import FILE_ORDER, Splicer
 from injection.trackers import Trackers
 from injection.trainers.precision import AS_TRAINED, Precision, choose_precision
@@ -307,10 +308,11 @@ def _describe(
         "first_step": 0,
         "model": getattr(model, "name_or_path", "") or type(model).__name__,
         "parameters": sum(getattr(p, "ds_numel", p.numel()) for p in model.parameters()),
+        "batch_size": splicer.batch_size or None,
+        "seq_len": splicer.seq_len or None,
+        "tokens_per_step": splicer.batch_size * splicer.seq_len or None,
+        **schedule_meta(splicer.schedule, splicer.arms),
         **meta,
-        "batch_size": splicer.batch_size,
-        "seq_len": splicer.seq_len,
-        "tokens_per_step": splicer.batch_size * splicer.seq_len,
         "start_token_ids": scorer.start_ids,
         "scoring_route": scorer.route,
         "ranks": collectives.world_size(),

@@ -17,7 +17,7 @@ from tests.fictional_knowledge.chat_server import serving
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # Installing, building and benchmarks are not the product. The launchers run in test_deepspeed.py.
 OTHER_PROGRAMS = ("pip", "python", "make", ".ci/run", "export", "torchrun", "deepspeed")
-OWN_TESTS = {"trainers.md"}  # in test_own_loop.py
+OWN_TESTS = {"trainers.md", "hooks.md"}  # in test_own_loop.py
 FEW_REQUESTS = ("--probes", "2", "--paraphrases", "2")
 
 
@@ -36,8 +36,8 @@ def commands(text):
 
 
 def examples(page):
-    for language, text in blocks(page):
-        if language == "python" and page.name not in OWN_TESTS:
+    for language, text in () if page.name in OWN_TESTS else blocks(page):
+        if language == "python":
             yield text
         for words in commands(text) if language == "sh" else ():
             assert words[0] in ("factcurve", *OTHER_PROGRAMS), words

@@ -175,6 +175,9 @@ def test_revisions_without_steps_are_numbered_and_equal_weights_are_named(models
     assert cli(*command, "main,step20", "--steps", "999,20", "--out", tmp_path / "b").code == 0
     assert read_log(tmp_path / "b").steps.tolist() == [20, 999]
     np.testing.assert_array_equal(read_log(tmp_path / "b").logprob, read_log(tmp_path / "a").logprob[[0, 2]])
+    assert read_log(tmp_path / "b").meta["trace"]["checkpoints"][1]["files"] == "2" * 40
+    (home / "refs/main").write_text("0" * 40)  # somebody pushes other weights
+    assert "main has been overwritten" in cli(*command, "main", "--steps", "999", "--out", tmp_path / "b").err
     assert (
         "changed since the trace began: foils"
         in cli(*command, "step20", "--foils", 2, "--out", tmp_path / "b").err
@@ -186,8 +189,18 @@ def test_revisions_without_steps_are_numbered_and_equal_weights_are_named(models
     [
         ("step3000 step0 step143000", [3000, 0, 143000]),
         ("stage1-step1000-tokens5B stage1-step150-tokens1B", [1000, 150]),
-        ("step1000-tokens4B step557000-unsharded", [1000, 557000]),
-        ("checkpoint-500 global_step700 iter_0000900 1100 step-50K-105b", [500, 700, 900, 1100, 50000]),
+        ("step1000-unsharded step557000-unsharded", [1000, 557000]),
+        ("global_step700 global_step80", [700, 80]),
+        ("iter_0000900 iter_0001000", [900, 1000]),
+        ("1100 200", [1100, 200]),
+        ("step-50K-105b step-1431k-3T", [50000, 1431000]),
+        ("checkpoint-500 global_step700", None),
+        ("checkpoint-1-500 checkpoint-2-1000", None),
+        ("checkpoint-1-500 checkpoint-2-500", None),
+        ("checkpoint_1_500", None),
+        ("epoch1-step500 epoch2-step100", None),
+        ("seed1-step100 seed2-step200", None),
+        ("sft-step100 dpo-step200", None),
         ("stage1-step1000-tokens5B stage2-ingredient1-step2000-tokens9B", None),
         ("stage2-ingredient1-step1 stage2-ingredient2-step2", None),
         ("step3000 main", None),
