@@ -63,12 +63,15 @@ def fit_law(
     """Fit a scaling law to a table of runs: coefficients with intervals, errors, and the p for a budget."""
     from factcurve.studies.forgetting import law_report, reading
 
-    if (budget is not None and law != LawName.forgetting) or (at and budget is None):
-        raise InputError("--budget goes with the forgetting law, and --at with --budget")
+    if budget is not None and law != LawName.forgetting:
+        raise InputError(f"--budget goes with the forgetting law, and not with the {law} law")
+    if at and budget is None:
+        raise InputError("--at says where a budget applies, so it needs --budget")
     if not 1e-9 <= delta <= 1e3:
         raise InputError(f"--delta is {delta:g}, but must lie between 1e-9 and 1000")
-    wanted = None if budget is None else reading.parse_budget(budget, at or [])
+    allowed = None if budget is None else reading.parse_budget(budget, at or [])
     named = {"params": params, "tokens": tokens, "loss": loss, "p": p, "base_loss": base_loss}
     table = reading.read_runs(path, law.value, named, where or [])
     note(f"Columns: {', '.join(f'{key} = {column!r}' for key, column in table.columns.items())}")
-    show_report(law_report.law_report(law.value, table, path, delta, resamples, seed, wanted), as_json, out)
+    report = law_report.law_report(law.value, table, path, delta, resamples, seed, allowed)
+    show_report(report, as_json, out)

@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -87,27 +87,40 @@ def breaks(
     """Ask a saved forecaster which upstream examples a new correction will break."""
     from factcurve.studies.forecast.saved import ask
 
-    found = ask(forecaster, question, answer, method and method.value, model, device, verify)  # type: ignore[arg-type]
-    for warning in found["warnings"]:
+    method_name = method.value if method else None
+    forecast = ask(forecaster, question, answer, method_name, model, device, verify)  # type: ignore[arg-type]
+    for warning in forecast["warnings"]:
         warn(warning)
     if as_json:
-        print_json(found)
-        return
-    rows = found["examples"]
-    flagged = [row for row in rows if row["flagged"]]
-    f1 = "" if found["held_out_f1"] is None else f" (held-out F1 {100 * found['held_out_f1']:.1f})"
-    say(f"{found['method']}{f1} flags {len(flagged):,} of {len(rows):,} examples.")
-    if flagged:
-        print_table(
-            ["score", "prompt", "the model's answer", *["broke"] * verify],
-            [
-                [f"{r['score']:.3g}", r["prompt"], r["answer"], *["yes" if r["forgotten"] else "no"] * verify]
-                for r in flagged[:top]
-            ],
-        )
-    if verify:
-        broke, hits = (sum(row["forgotten"] for row in part) for part in (rows, flagged))
-        verdict = "succeeded" if found["fixed"] else "failed"
+        print_json(forecast)
+    else:
+        _print_forecast(forecast, top, verify)
+
+
+def _print_forecast(forecast: dict[str, Any], top: int, verified: bool) -> None:
+    examples = forecast["examples"]
+    flagged = [example for example in examples if example["flagged"]]
+    name = forecast["method"]
+    if forecast["held_out_f1"] is not None:
+        name += f" (held-out F1 {100 * forecast['held_out_f1']:.1f})"
+    say(f"{name} flags {len(flagged):,} of {len(examples):,} examples.")
+
+    columns = ["score", "prompt", "the model's answer"]
+    if verified:
+        columns.append("broke")
+    rows = []
+    for example in flagged[:top]:
+        row = [f"{example['score']:.3g}", example["prompt"], example["answer"]]
+        if verified:
+            row.append("yes" if example["forgotten"] else "no")
+        rows.append(row)
+    if rows:
+        print_table(columns, rows)
+
+    if verified:
+        broke = sum(example["forgotten"] for example in examples)
+        hits = sum(example["forgotten"] for example in flagged)
+        verdict = "succeeded" if forecast["fixed"] else "failed"
         say(f"The correction {verdict}. It broke {broke:,}, {hits:,} of them flagged.")
 
 

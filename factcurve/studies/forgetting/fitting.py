@@ -1,23 +1,28 @@
-"""Fitting a law to runs, and saying how far the fit can be trusted. No torch."""
+"""Fitting a law to runs, and how far to trust it: a bootstrap, extrapolation and cross-validation. No torch."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
+from analysis.report.wording import counted
 from factcurve.studies.forgetting.laws import (
     LAWS,
     Forgetting,
     Points,
+    Rival,
+    RivalFromBase,
     ScalingLaw,
     best_fit,
-    blind_directions,
     can_predict,
-    places,
+    points_at,
+    unidentified_directions,
 )
+from factcurve.studies.uncertainty import mean_interval
 from factcurve_core.errors import InputError
 
 FORMAT_VERSION = 1
+FOLDS = 20
 Interval = tuple[float, float] | None
 
 
@@ -53,22 +58,28 @@ class Fit:
     def intervals(self) -> dict[str, Interval]:
         values = np.array([self.law.values(theta) for theta in self.resampled]).reshape(-1, len(self.theta))
         pairs = zip(self.law.coefficients, values.T, strict=True)
-        return {name: None if name in self.unidentified else _interval(column) for name, column in pairs}
+        return {
+            name: None if name in self.unidentified else _percentile_interval(column)
+            for name, column in pairs
+        }
 
 
 def fit_law(name: str, runs: Points, delta: float = 1e-3, resamples: int = 128, seed: int = 0) -> Fit:
     runs = runs.ordered()
     law = LAWS[name](runs)
     theta, objective = best_fit(law, runs, delta)
-    blind = blind_directions(law, runs)
-    moved = np.abs(law.uncentring() @ blind.T).max(1, initial=0)
+    directions = unidentified_directions(law, runs)
+    moved = np.abs(law.uncentring() @ directions.T).max(
+        1, initial=0
+    )  # (coefficients,) along those directions
     unidentified = [name for name, amount in zip(law.coefficients, moved, strict=True) if amount > 1e-5]
-    spare = len(runs) - (len(theta) - len(blind))
-    resampled, left_out = _bootstrap(law, runs, theta, delta, resamples if spare > 1 else 0, seed)
-    fit = Fit(
-        law, runs, theta, objective, delta, resampled, left_out, unidentified, _extrapolate(law, runs, delta)
+    degrees_of_freedom = len(runs) - (len(theta) - len(directions))
+    resampled, left_out = _bootstrap(
+        law, runs, theta, delta, resamples if degrees_of_freedom > 1 else 0, seed
     )
-    fit.warnings += _grid_warnings(fit, spare, resamples) + _weak_warnings(fit)
+    extrapolation = _extrapolate(law, runs, delta)
+    fit = Fit(law, runs, theta, objective, delta, resampled, left_out, unidentified, extrapolation)
+    fit.warnings += _grid_warnings(fit, degrees_of_freedom, resamples) + _loss_warnings(fit)
     return fit
 
 
@@ -83,43 +94,67 @@ def smallest_p(
 
     The budget is in nats or, if `relative`, a share of the model's base loss.
     """
-    law, runs, rows = fit.law, fit.runs, []
-    assert isinstance(law, Forgetting)
+    runs, rows = fit.runs, []
     for params, tokens in at or sorted(set(zip(runs.params.tolist(), runs.tokens.tolist(), strict=True))):
-        base = runs.base_loss[np.isclose(runs.params, params, rtol=0.01)]
-        if relative and not len(base):
-            raise InputError(
-                f"no run has {params:g} parameters, so its base loss is unknown. Give --budget in nats."
-            )
-        nats = budget * float(base.mean()) if relative else budget
-        p = law.smallest_p(fit.theta, params, tokens, nats)
-        # "No mixing is needed" rests on p = 0 alone; any other answer on the whole curve.
-        known = can_predict(law, runs, places(params, tokens, [0] if p == 0 else [0, 0.03, 1]))
-        inside = all(
-            c.min() <= v <= c.max() for c, v in ((runs.params, params), (runs.tokens, tokens), (runs.p, p))
-        )
-        status = (
-            "not identified"
-            if not known
-            else "out of reach"
-            if p > 1
-            else "within the grid"
-            if inside
-            else "extrapolated"
-        )
-        spread = np.array([law.smallest_p(theta, params, tokens, nats) for theta in fit.resampled])
+        nats = budget
+        if relative:
+            base_losses = runs.base_loss[_has_size(runs, params)]
+            if not len(base_losses):
+                raise InputError(
+                    f"no run has {params:g} parameters, so its base loss is unknown. Give --budget in nats."
+                )
+            nats = budget * float(base_losses.mean())
         rows.append(
-            {"params": params, "tokens": tokens, "budget": nats, "p": p if known and p <= 1 else None}
-            | {"interval": _interval(spread) if known else None, "status": status}
+            {"params": params, "tokens": tokens, "budget": nats} | _solve_for_p(fit, params, tokens, nats)
         )
     return rows
 
 
+def _has_size(runs: Points, params: float) -> np.ndarray:
+    """Return a (runs,) mask. Users round a model's size, so within 1% is the same."""
+    return np.isclose(runs.params, params, rtol=0.01)
+
+
+def _solve_for_p(fit: Fit, params: float, tokens: float, nats: float) -> dict[str, Any]:
+    law, runs = fit.law, fit.runs
+    assert isinstance(law, Forgetting)
+    p = law.smallest_p(fit.theta, params, tokens, nats)
+    # "No mixing is needed" rests on p = 0 alone; any other answer on the whole curve.
+    fractions = [0] if p == 0 else [0, 0.03, 1]
+    # With one model size, alpha is fitted to the effect of p. Nothing was measured about another size.
+    size_is_covered = len(np.unique(runs.params)) > 1 or _has_size(runs, params).any()
+    if not size_is_covered or not can_predict(law, runs, points_at(params, tokens, fractions)):
+        return {"p": None, "interval": None, "status": "not identified"}
+
+    resampled = np.array([law.smallest_p(theta, params, tokens, nats) for theta in fit.resampled])
+    interval = _percentile_interval(resampled)
+    if p > 1:
+        return {"p": None, "interval": interval, "status": "out of reach"}
+    axes = ((runs.params, params), (runs.tokens, tokens), (runs.p, p))
+    inside = all(values.min() <= value <= values.max() for values, value in axes)
+    return {"p": p, "interval": interval, "status": "within the grid" if inside else "extrapolated"}
+
+
 def fit_object(fit: Fit) -> dict[str, Any]:
     """Return what `fit-law --json` prints. Relative errors are fractions, not percentages."""
-    runs, far = fit.runs, fit.extrapolation
-    errors = np.array([relative_error(fit.law.predict(theta, runs), runs) for theta in fit.resampled])
+    runs = fit.runs
+    forgetting_error = None
     rise = np.abs(runs.loss - runs.base_loss).sum()
+    if isinstance(fit.law, Forgetting) and rise:
+        forgetting_error = float(np.abs(fit.predicted - runs.loss).sum() / rise)
+
+    errors = np.array([relative_error(fit.law.predict(theta, runs), runs) for theta in fit.resampled])
+    bootstrap: dict[str, Any] = {
+        "resamples": len(errors),
+        "mre": None,
+        "mre_interval": None,
+        "left_out_mre": None,
+    }
+    if len(errors):
+        bootstrap["mre"] = float(errors.mean())
+        bootstrap["mre_interval"] = _percentile_interval(errors)
+        bootstrap["left_out_mre"] = fit.left_out_mre
+
     return {
         "format_version": FORMAT_VERSION,
         "law": fit.law.name,
@@ -131,42 +166,95 @@ def fit_object(fit: Fit) -> dict[str, Any]:
         "objective": fit.objective,
         "delta": fit.delta,
         "mre": relative_error(fit.predicted, runs),
-        "forgetting_error": float(np.abs(fit.predicted - runs.loss).sum() / rise)
-        if isinstance(fit.law, Forgetting) and rise
-        else None,
-        "bootstrap": {
-            "resamples": len(errors),
-            "mre": float(errors.mean()) if len(errors) else None,
-            "mre_interval": _interval(errors),
-            "left_out_mre": fit.left_out_mre if len(errors) else None,
-        },
-        "extrapolation": far and asdict(far),
+        "forgetting_error": forgetting_error,
+        "bootstrap": bootstrap,
+        "extrapolation": asdict(fit.extrapolation) if fit.extrapolation else None,
         "warnings": fit.warnings,
     }
 
 
-def _interval(values: np.ndarray) -> Interval:
+def compare_laws(runs: Points, delta: float, seed: int) -> list[dict[str, Any]]:
+    """Return a row for the forgetting law, and one for each reading of the rival. Errors are fractions.
+
+    The rival has one coefficient more, which would flatter it on the fitted runs. So the laws are cross-validated.
+    """
+    runs = runs.ordered()
+    rows: list[dict[str, Any]] = []
+    errors = []  # (runs,) for each law
+    laws: tuple[ScalingLaw, ...] = (Forgetting(runs), Rival(runs), RivalFromBase(runs))
+    for law in laws:
+        theta = best_fit(law, runs, delta)[0]
+        errors.append(_cross_validated_errors(law, runs, theta, delta, seed))
+        rows.append(
+            {
+                "law": law.name,
+                "formula": law.formula,
+                "mre": relative_error(law.predict(theta, runs), runs),
+                "cross_validated_mre": None if np.isnan(errors[-1]).any() else float(errors[-1].mean()),
+                "difference": None,
+                "interval": None,
+                "verdict": None,
+            }
+        )
+    for row, rival_errors in zip(rows[1:], errors[1:], strict=True):
+        row["verdict"] = "undecided"
+        excess = rival_errors - errors[0]  # paired by run
+        if np.isnan(excess).any():
+            continue
+        mean, low, high = mean_interval(excess)
+        row |= {"difference": mean, "interval": (low, high)}
+        if (low > 0 or high < 0) and abs(mean) > 1e-6:  # less than that is the optimiser's tolerance
+            row["verdict"] = "worse" if mean > 0 else "better"
+    return rows
+
+
+def _refit(
+    law: ScalingLaw, runs: Points, theta: np.ndarray, delta: float, start: tuple[float, ...]
+) -> np.ndarray:
+    """All starts would be slow. Try the whole fit's θ, and one more so that the refit is not tied to it."""
+    return best_fit(law, runs, delta, [theta, start])[0]
+
+
+def _cross_validated_errors(
+    law: ScalingLaw, runs: Points, theta: np.ndarray, delta: float, seed: int
+) -> np.ndarray:
+    """Return each run's relative error under a fit without its fold; NaN if the rest cannot fix the law there."""
+    rng, starts = np.random.default_rng(seed), list(law.starts(runs))
+    folds = rng.permutation(len(runs)) % FOLDS  # (runs,)
+    errors = np.full(len(runs), np.nan)
+    for fold in np.unique(folds):
+        held_out, rest = runs[folds == fold], runs[folds != fold]
+        if can_predict(law, rest, held_out):
+            fitted = _refit(law, rest, theta, delta, starts[rng.integers(len(starts))])
+            errors[folds == fold] = np.abs(law.predict(fitted, held_out) / held_out.loss - 1)
+    return errors
+
+
+def _percentile_interval(values: np.ndarray) -> Interval:
     """The middle 95%, rounded outwards to values that occur, since some may be infinite."""
     if not len(values):
         return None
-    return float(np.quantile(values, 0.025, method="lower")), float(
-        np.quantile(values, 0.975, method="higher")
-    )
+    low = np.quantile(values, 0.025, method="lower")
+    high = np.quantile(values, 0.975, method="higher")
+    return float(low), float(high)
 
 
 def _bootstrap(
     law: ScalingLaw, runs: Points, theta: np.ndarray, delta: float, resamples: int, seed: int
 ) -> tuple[np.ndarray, float]:
+    """Return (resamples, coefficients) fits to runs drawn with replacement, and their out-of-bag error."""
     rng, starts = np.random.default_rng(seed), list(law.starts(runs))
-    blind, fits, errors = len(blind_directions(law, runs)), [], []
+    unidentified = len(unidentified_directions(law, runs))
+    fits, errors = [], []
     for _ in range(20 * resamples):
         drawn = rng.integers(len(runs), size=len(runs))
         # Where a resample cannot see a coefficient, its fit would stay at the start and pass for agreement.
-        if len(blind_directions(law, runs[drawn])) > blind:
+        if len(unidentified_directions(law, runs[drawn])) > unidentified:
             continue
-        fits.append(best_fit(law, runs[drawn], delta, [theta, starts[rng.integers(len(starts))]])[0])
-        if len(rest := runs[np.setdiff1d(np.arange(len(runs)), drawn)]):
-            errors.append(relative_error(law.predict(fits[-1], rest), rest))
+        fits.append(_refit(law, runs[drawn], theta, delta, starts[rng.integers(len(starts))]))
+        left_out = runs[np.setdiff1d(np.arange(len(runs)), drawn)]
+        if len(left_out):
+            errors.append(relative_error(law.predict(fits[-1], left_out), left_out))
         if len(fits) == resamples:
             return np.array(fits), float(np.mean(errors)) if errors else np.nan
     return np.empty((0, len(theta))), np.nan
@@ -184,17 +272,17 @@ def _extrapolate(law: ScalingLaw, runs: Points, delta: float) -> Extrapolation |
     return None
 
 
-def _grid_warnings(fit: Fit, spare: int, resamples: int) -> list[str]:
+def _grid_warnings(fit: Fit, degrees_of_freedom: int, resamples: int) -> list[str]:
+    """Say what this grid cannot show, whatever its losses."""
     runs, warnings = fit.runs, []
-    axes = {"params": runs.params, "tokens": runs.tokens} | ({"p": runs.p} if fit.law.uses_p else {})
-    counts = {name: len(np.unique(values)) for name, values in axes.items()}
+    counts = {"params": len(np.unique(runs.params)), "tokens": len(np.unique(runs.tokens))}
+    if fit.law.uses_p:
+        counts["p"] = len(np.unique(runs.p))
     if fit.unidentified:
-        few = [f"{count} value{'s' * (count > 1)} of {name}" for name, count in counts.items() if count < 3]
-        cause = (
-            f"it has only {' and '.join(few)}"
-            if few
-            else "its sizes do not vary independently, or its runs are too few"
-        )
+        few = [f"{counted(count, 'value')} of {name}" for name, count in counts.items() if count < 3]
+        cause = "its sizes do not vary independently, or its runs are too few"
+        if few:
+            cause = f"it has only {' and '.join(few)}"
         warnings.append(
             f"The grid cannot identify {', '.join(fit.unidentified)}: {cause}. Add runs that differ there."
         )
@@ -202,7 +290,7 @@ def _grid_warnings(fit: Fit, spare: int, resamples: int) -> list[str]:
         warnings.append("With one model size, alpha comes from p alone and says nothing measured about size.")
     if counts["params"] == 2 and "alpha" not in fit.unidentified:
         warnings.append("With two model sizes, nothing tests the law's shape in N.")
-    if spare < 1:
+    if degrees_of_freedom < 1:
         warnings.append("There are no more runs than free coefficients, so a small error means nothing.")
     if resamples and not len(fit.resampled):
         warnings.append("There are too few runs to resample, so there are no intervals.")
@@ -213,7 +301,7 @@ def _grid_warnings(fit: Fit, spare: int, resamples: int) -> list[str]:
     return warnings
 
 
-def _weak_warnings(fit: Fit) -> list[str]:
+def _loss_warnings(fit: Fit) -> list[str]:
     """Name the coefficients that the grid could identify in principle, but these losses do not."""
     warnings, intervals = [], fit.intervals()
     for (name, value), theta, bounds in zip(
@@ -222,7 +310,9 @@ def _weak_warnings(fit: Fit) -> list[str]:
         if value is None:
             continue
         low, high = intervals[name] or (value, value)
-        wide = high > 100 * low if name in ("A", "B") else high - low > max(abs(value), 0.1)
+        wide = high - low > max(abs(value), 0.1)
+        if name in ("A", "B"):  # amplitudes vary by orders of magnitude
+            wide = high > 100 * low
         if np.isclose(theta, bounds, rtol=0, atol=1e-6).any():
             warnings.append(
                 f"{name} is at the edge of its range ({value:.3g}), so these losses do not identify it."

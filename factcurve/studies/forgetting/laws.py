@@ -11,18 +11,18 @@ from dataclasses import dataclass, fields
 import numpy as np
 from scipy.optimize import minimize
 
-_EXPONENT, _LOG_AMPLITUDE = (-5.0, 5.0), (-40.0, 20.0)
+_EXPONENT, _LOG_AMPLITUDE = (-5.0, 5.0), (-40.0, 20.0)  # bounds
 
 
 @dataclass(frozen=True)
 class Points:
-    """Runs, or places to predict at."""
+    """Runs, or points to predict at. Every array is (points,)."""
 
-    params: np.ndarray
-    tokens: np.ndarray
-    p: np.ndarray
-    base_loss: np.ndarray
-    loss: np.ndarray
+    params: np.ndarray  # N
+    tokens: np.ndarray  # D
+    p: np.ndarray  # the share of pretraining rows
+    base_loss: np.ndarray  # L0
+    loss: np.ndarray  # L
 
     def __len__(self) -> int:
         return len(self.params)
@@ -35,8 +35,8 @@ class Points:
         return self[np.lexsort([self.loss, self.p, self.tokens, self.params])]
 
 
-def places(params: object, tokens: object, p: object = 0.0) -> Points:
-    """Their base loss is 0, so the forgetting law predicts the rise there."""
+def points_at(params: object, tokens: object, p: object = 0.0) -> Points:
+    """Return points to predict at. Their base loss is 0, so the forgetting law predicts the rise there."""
     columns = (np.atleast_1d(np.asarray(column, float)) for column in (params, tokens, p, 0, np.nan))
     return Points(*np.broadcast_arrays(*columns))
 
@@ -57,7 +57,8 @@ class ScalingLaw(ABC):
         """Return the predicted losses, and their derivatives by θ as (coefficients, points)."""
 
     @abstractmethod
-    def starts(self, runs: Points) -> Iterable[tuple[float, ...]]: ...
+    def starts(self, runs: Points) -> Iterable[tuple[float, ...]]:
+        """Return the values of θ to start from. The objective has local minima, so there are several."""
 
     @abstractmethod
     def uncentring(self) -> np.ndarray:
@@ -71,7 +72,8 @@ class ScalingLaw(ABC):
         moved = self.uncentring() @ theta
         return np.where([bound == _LOG_AMPLITUDE for bound in self.bounds], np.exp(moved), moved)
 
-    def _logs(self, at: Points) -> tuple[np.ndarray, np.ndarray]:
+    def _centred_logs(self, at: Points) -> tuple[np.ndarray, np.ndarray]:
+        """Return n and d, which are log N and log D less their means over the fitted runs."""
         return np.log(at.params) - self._centre[0], np.log(at.tokens) - self._centre[1]
 
 
@@ -82,7 +84,7 @@ class Finetuning(ScalingLaw):
     typical = (0, 0.31, 0.43, 1)
 
     def evaluate(self, theta: np.ndarray, at: Points) -> tuple[np.ndarray, np.ndarray]:
-        n, d = self._logs(at)
+        n, d = self._centred_logs(at)
         term = np.exp(theta[0] - theta[1] * n - theta[2] * d)
         return term + theta[3], np.array([term, -n * term, -d * term, np.ones_like(term)])
 
@@ -102,7 +104,7 @@ class Additive(ScalingLaw):
     typical = (0, 0.31, 0, 0.43, 1)
 
     def evaluate(self, theta: np.ndarray, at: Points) -> tuple[np.ndarray, np.ndarray]:
-        n, d = self._logs(at)
+        n, d = self._centred_logs(at)
         size, data = np.exp(theta[0] - theta[1] * n), np.exp(theta[2] - theta[3] * d)
         return size + data + theta[4], np.array([size, -n * size, data, -d * data, np.ones_like(n)])
 
@@ -128,7 +130,7 @@ class Forgetting(ScalingLaw):
     uses_p = True
 
     def evaluate(self, theta: np.ndarray, at: Points) -> tuple[np.ndarray, np.ndarray]:
-        n, d = self._logs(at)
+        n, d = self._centred_logs(at)
         boost = np.expm1(theta[3]) * at.p
         size = n + np.log1p(boost)
         rise = np.exp(theta[0] - theta[1] * size + theta[2] * d)
@@ -147,7 +149,7 @@ class Forgetting(ScalingLaw):
 
     def smallest_p(self, theta: np.ndarray, params: float, tokens: float, budget: float) -> float:
         """Return the least p at which the rise is within `budget` nats; infinity if no p up to 1 is enough."""
-        unmixed, fully_mixed = self.predict(theta, places(params, tokens, [0, 1]))
+        unmixed, fully_mixed = self.predict(theta, points_at(params, tokens, [0, 1]))
         if unmixed <= budget:
             return 0.0
         if fully_mixed > budget:
@@ -165,7 +167,7 @@ class Rival(ScalingLaw):
     uses_p = True
 
     def evaluate(self, theta: np.ndarray, at: Points) -> tuple[np.ndarray, np.ndarray]:
-        n, d = self._logs(at)
+        n, d = self._centred_logs(at)
         kept = np.log(np.maximum(1 - at.p, 1e-12))
         term = np.exp(theta[0] - theta[1] * n + theta[2] * d + np.expm1(theta[3]) * kept)
         slopes = [term, -n * term, d * term, np.exp(theta[3]) * kept * term, np.ones_like(n)]
@@ -212,8 +214,10 @@ def best_fit(law: ScalingLaw, runs: Points, delta: float, starts: Iterable = ())
     def objective(theta: np.ndarray) -> tuple[float, np.ndarray]:
         predicted, slopes = law.evaluate(theta, runs)
         residual = np.log(predicted) - observed
-        pull = np.clip(residual, -delta, delta)
-        return pull @ (residual - pull / 2) / scale, slopes @ (pull / predicted) / scale
+        clipped = np.clip(residual, -delta, delta)  # (runs,) the derivative of Huber's loss
+        huber_loss = clipped @ (residual - clipped / 2)
+        gradient = slopes @ (clipped / predicted)  # (coefficients,)
+        return huber_loss / scale, gradient / scale
 
     # L-BFGS stops on absolute changes, and unscaled the whole objective is so small that it would stop early.
     scale = min(delta, 1e-3) ** 2
@@ -226,18 +230,21 @@ def best_fit(law: ScalingLaw, runs: Points, delta: float, starts: Iterable = ())
     return best.x, float(best.fun * scale)
 
 
-def blind_directions(law: ScalingLaw, runs: Points) -> np.ndarray:
+def unidentified_directions(law: ScalingLaw, runs: Points) -> np.ndarray:
     """Return the directions of θ, as rows, that change no prediction for these runs whatever their losses."""
-    slopes = _unit_slopes(law, runs)
-    _, sizes, directions = np.linalg.svd(np.vstack([slopes, np.zeros((len(law.typical),) * 2)]), False)
-    return directions[sizes < 1e-7 * sizes[0]]
+    # These are the Jacobian's null space. Rows of zeros make the SVD give every direction, however few the runs.
+    padding = np.zeros((len(law.typical), len(law.typical)))
+    jacobian = np.vstack([_unit_jacobian(law, runs), padding])
+    _, singular_values, directions = np.linalg.svd(jacobian, full_matrices=False)
+    return directions[singular_values < 1e-7 * singular_values[0]]
 
 
 def can_predict(law: ScalingLaw, runs: Points, at: Points) -> bool:
-    """Whether these runs fix the law's value at every one of these places."""
-    return bool((np.abs(_unit_slopes(law, at) @ blind_directions(law, runs).T) < 1e-5).all())
+    """Whether these runs fix the law's value at every one of these points."""
+    return bool((np.abs(_unit_jacobian(law, at) @ unidentified_directions(law, runs).T) < 1e-5).all())
 
 
-def _unit_slopes(law: ScalingLaw, at: Points) -> np.ndarray:
+def _unit_jacobian(law: ScalingLaw, at: Points) -> np.ndarray:
+    """Return (points, coefficients), each row of length 1."""
     slopes = law.evaluate(np.array(law.typical), at)[1].T
     return slopes / np.linalg.norm(slopes, axis=1, keepdims=True)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,8 +27,14 @@ _MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-", "–", "—", "
 _TOTALS = {"total", "totals", "grandtotal", "sum", "average", "mean"}
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 Rows = list[Record]
-# An amount, whether it is a share of the base loss, and each (N, D) at which it applies.
-Budget = tuple[float, bool, list[tuple[float, float]]]
+
+
+class Budget(NamedTuple):
+    """How much forgetting is allowed."""
+
+    amount: float
+    relative: bool  # the amount is a share of the base loss, and not in nats
+    at: list[tuple[float, float]]  # each (N, D) at which it applies
 
 
 @dataclass(frozen=True)
@@ -40,29 +46,27 @@ class RunTable:
 
 def read_runs(path: Path, law: str, named: Mapping[str, str | None], where: Sequence[str] = ()) -> RunTable:
     """`named` maps quantities to the file's columns; `where` holds filters such as `train_set=rpj`."""
-    uses_p = LAWS[law].uses_p
-    names = {key: usual for key, usual in _NAMES.items() if uses_p or key not in ("p", "base_loss")}
-    if not uses_p:  # our own runs.csv has both, and there `loss` is the pretraining loss
+    names = dict(_NAMES)  # each quantity's possible columns
+    if not LAWS[law].uses_p:
+        del names["p"], names["base_loss"]
+        # Our own runs.csv has both, and there `loss` is the pretraining loss.
         names["loss"] = ("finetuning_loss", "loss")
     names |= {key: (name,) for key, name in named.items() if name and key in names}
     table = read_table(path, [name for usual in names.values() for name in usual], MAX_BYTES)
-    warnings: list[str] = []
     if not named.get("loss") and not table.find(*names["loss"]):
         base = table.find(*names.get("base_loss", _NAMES["base_loss"]))
         losses = [column for column in table.columns if "loss" in fold(column) and column != base]
-        names["loss"] = tuple(losses) if len(losses) == 1 else names["loss"]
+        if len(losses) == 1:
+            names["loss"] = (losses[0],)
     columns = {key: table.column(usual, f"--{key.replace('_', '-')}") for key, usual in names.items()}
     if len(set(columns.values())) < len(columns):
         raise InputError(f"{path}: one column is named for two quantities: {columns}")
     decimal = _decimal_mark(
         table.rows, [columns[key] for key in ("loss", "base_loss", "p") if key in columns]
     )
+    warnings: list[str] = []
     rows = _choose_rows(table, where, decimal, warnings)
-    if failed := [place for place, row in rows if _text(row.get(columns["loss"])).lower() in _MISSING]:
-        warnings.append(
-            f"Left out {counted(len(failed), 'row')} with no '{columns['loss']}'. The first is {failed[0]}."
-        )
-        rows = [row for row in rows if _text(row.value.get(columns["loss"])).lower() not in _MISSING]
+    rows = _with_a_loss(rows, columns["loss"], warnings)
     if not 2 <= len(rows) <= MAX_RUNS:
         raise InputError(f"{path} has {len(rows):,} runs to fit, but needs between 2 and {MAX_RUNS:,}")
     values = dict.fromkeys(_NAMES, np.zeros(len(rows)))
@@ -71,7 +75,7 @@ def read_runs(path: Path, law: str, named: Mapping[str, str | None], where: Sequ
             [_quantity(key, row.get(column), decimal, f"{place}, '{column}'") for place, row in rows]
         )
     runs = Points(**values)
-    return RunTable(runs, columns, warnings + _cautions(table, rows, runs, set(columns.values())))
+    return RunTable(runs, columns, warnings + _pooling_warnings(table, rows, runs, set(columns.values())))
 
 
 def parse_number(text: str, decimal: str = ".") -> float | None:
@@ -104,7 +108,7 @@ def parse_budget(budget: str, at: Sequence[str]) -> Budget:
                 f"--at {place}: write the parameters and the tokens as N:D, for example 1.4B:30M"
             )
         sizes.append((params, tokens))
-    return amount, "%" in budget, sizes
+    return Budget(amount, "%" in budget, sizes)
 
 
 def _text(value: Any) -> str:
@@ -113,13 +117,14 @@ def _text(value: Any) -> str:
 
 def _decimal_mark(rows: Rows, columns: list[str]) -> str:
     """Losses and fractions are never in the thousands, so a mark in them is the file's decimal mark."""
-    first: dict[str, str] = {}
+    first: dict[str, str] = {}  # where each mark is first seen
     for place, row in rows:
         for column in columns:
             value = row.get(column)
-            if isinstance(value, str) and (
-                match := re.fullmatch(r"'?[-+]?\d*([.,])\d+(?i:e[-+]?\d+)?\s*%?", value)
-            ):
+            if not isinstance(value, str):
+                continue
+            match = re.fullmatch(r"'?[-+]?\d*([.,])\d+(?i:e[-+]?\d+)?\s*%?", value)
+            if match:
                 first.setdefault(match[1], f"{place} has {value}")
     if len(first) == 2:
         raise InputError(f"{first['.']}, but {first[',']}. Use one decimal mark throughout.")
@@ -151,7 +156,8 @@ def _without_totals(rows: Rows, warnings: list[str]) -> Rows:
         end -= 1
     if 0 < end < len(rows):
         warnings.append(f"Left out the totals from {rows[end][0]} on.")
-    return rows[: end or None]
+        return rows[:end]
+    return rows
 
 
 def _choose_rows(table: RecordTable, where: Sequence[str], decimal: str, warnings: list[str]) -> Rows:
@@ -176,7 +182,10 @@ def _choose_rows(table: RecordTable, where: Sequence[str], decimal: str, warning
                 held = ", ".join(list(dict.fromkeys(_text(row.get(column)) for _, row in rows))[:12])
                 raise InputError(f"{table.path}: no run has '{column}' = {value}. There are: {held}")
         rows = [row for row in rows if any(same(row.value.get(column), value) for value in values)]
-    if (anchor := table.find("anchor")) and anchor not in wanted:
+
+    # The laws describe plain AdamW at the bottom of the U-curve. Other runs are fitted only if `where` asks for them.
+    anchor = table.find("anchor")
+    if anchor and anchor not in wanted:
         plain = [row for row in rows if not _text(row.value.get(anchor)) or same(row.value[anchor], "0")]
         if 0 < len(plain) < len(rows):
             warnings.append(
@@ -184,17 +193,51 @@ def _choose_rows(table: RecordTable, where: Sequence[str], decimal: str, warning
                 f"which the law does not describe. Fit them apart with --where {anchor}=VALUE."
             )
             rows = plain
+    minimum = table.find("minimum")
+    if minimum and minimum not in wanted:
+        rows = _at_their_minimum(rows, minimum, warnings)
     return rows
 
 
-def _cautions(table: RecordTable, rows: Rows, runs: Points, used: set[str]) -> list[str]:
-    cautions = []
-    minimum = table.find("minimum")
-    if minimum and (early := sum(row.get(minimum) in ("not reached", "at start") for _, row in rows)):
-        cautions.append(
-            f"{counted(early, 'run')} did not find the bottom of the U-curve. "
-            "To fit the others alone, add --where minimum=found."
+def _at_their_minimum(rows: Rows, column: str, warnings: list[str]) -> Rows:
+    finished = [
+        row for row in rows if _text(row.value.get(column)).casefold() not in ("not reached", "at start")
+    ]
+    if len(finished) == len(rows):
+        return rows
+    unfinished = counted(len(rows) - len(finished), "run")
+    if len(finished) < 2:
+        warnings.append(
+            f"{unfinished} of {len(rows)} did not find the bottom of the U-curve, which leaves too few to fit. "
+            "So this fit is of the losses as they stand, and not of the law at the minimum."
         )
+        return rows
+    warnings.append(
+        f"Left out {unfinished} that did not find the bottom of the U-curve. "
+        f"To fit them too, name each value with --where {column}=VALUE."
+    )
+    return finished
+
+
+def _with_a_loss(rows: Rows, column: str, warnings: list[str]) -> Rows:
+    """Leave out the runs that failed or have not ended."""
+    kept, failed = [], []
+    for row in rows:
+        if _text(row.value.get(column)).lower() in _MISSING:
+            failed.append(row[0])
+        else:
+            kept.append(row)
+    if failed:
+        warnings.append(
+            f"Left out {counted(len(failed), 'row')} with no '{column}'. The first is {failed[0]}."
+        )
+    return kept
+
+
+def _pooling_warnings(table: RecordTable, rows: Rows, runs: Points, used: set[str]) -> list[str]:
+    """Name each column of labels, such as a training set, that tells runs of the same N, D and p apart."""
+    warnings = []
+    minimum = table.find("minimum")
     cells = list(zip(runs.params.tolist(), runs.tokens.tolist(), runs.p.tolist(), strict=True))
     for column in table.columns:
         labels = [_text(row.get(column)) for _, row in rows]
@@ -202,8 +245,8 @@ def _cautions(table: RecordTable, rows: Rows, runs: Points, used: set[str]) -> l
         splits_cells = len(set(zip(cells, labels, strict=True))) > len(set(cells))
         is_label = all(parse_number(kind) is None and parse_number(kind, ",") is None for kind in kinds)
         if column not in (*used, minimum) and splits_cells and is_label and len(kinds) <= len(rows) / 2:
-            cautions.append(
+            warnings.append(
                 f"One law is fitted across {len(kinds)} values of '{column}'. "
                 f"To fit one, add --where {column}={kinds[0]:.40}"
             )
-    return cautions
+    return warnings

@@ -1,18 +1,14 @@
 """The grid's CSV file, table, figures and page."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-
-from analysis.report.drawing import PALETTE, WIDTH
 from analysis.report.files import csv_text
-from analysis.report.lettering import label
-from analysis.report.types import Extras, Plot, Report, Row, Table
-from analysis.report.wording import amount, counted
+from analysis.report.palette import styles
+from analysis.report.types import Chart, Extras, Line, Plot, Report, Row, Table
+from analysis.report.wording import counted
 from factcurve.studies.forgetting.config import ForgettingConfig
 from factcurve.studies.forgetting.fitting import fit_law, fit_object
 from factcurve.studies.forgetting.grid import Run
@@ -32,80 +28,53 @@ def write_runs(out: Path, runs: Sequence[Run]) -> None:
 
 def summarise(runs: Sequence[Run]) -> Row:
     """Return what `study forgetting --json` prints."""
-    rows, warnings = [run.row for run in runs], []
-    if count := sum(row["minimum"] == "not reached" for row in rows):
+    rows = [run.row for run in runs]
+    unfinished = [row for row in rows if row["minimum"] == "not reached"]
+    never_improved = [row for row in rows if row["minimum"] == "at start"]
+    barely_mixed = [
+        row for row in rows if row["p"] > 0 and row["step"] > 0 and row["pretraining_rows"] <= _FEW_ROWS
+    ]
+    warnings = []
+    if unfinished:
         warnings.append(
-            f"{counted(count, 'run')} reached `search.max_epochs` before the U-curve had clearly turned. "
+            f"{counted(len(unfinished), 'run')} reached `search.max_epochs` before the U-curve had clearly turned. "
             "Raise it, in a new folder."
         )
-    if count := sum(row["minimum"] == "at start" for row in rows):
+    if never_improved:
         warnings.append(
-            f"{counted(count, 'run')} never improved on the checkpoint. "
+            f"{counted(len(never_improved), 'run')} never improved on the checkpoint. "
             "Lower `train.lr` or check more often, in a new folder."
         )
-    if count := sum(
-        row["p"] > 0 and row["step"] > 0 and row["pretraining_rows"] <= _FEW_ROWS for row in rows
-    ):
+    if barely_mixed:
         warnings.append(
-            f"{counted(count, 'run')} with p > 0 drew at most {_FEW_ROWS} pretraining rows before the minimum, "
-            "too few to show what mixing does. Raise `grid.tokens`."
+            f"{counted(len(barely_mixed), 'run')} with p > 0 drew at most {_FEW_ROWS} pretraining rows before the "
+            "minimum, too few to show what mixing does. Raise `grid.tokens`."
         )
     return {"format_version": FORMAT_VERSION, "runs": rows, "warnings": warnings}
-
-
-def _method(row: Row) -> str:
-    return f"anchor {row['anchor']:g}" if row["anchor"] else f"p = {100 * row['p']:g}%"
-
-
-def _prevented(row: Row) -> str:
-    return "-" if row["prevented"] is None else f"{row['prevented']:.0%} ± {row['prevented_se']:.0%}"
-
-
-def runs_table(rows: Sequence[Row], measure_at: str) -> Table:
-    def cells(row: Row) -> list[str]:
-        return [
-            row["model"], f"{row['tokens']:,}", _method(row), f"{row['epochs']:.2f}", str(row["pretraining_rows"]),
-            f"{row['finetuning_loss']:.3f}", f"{row['forgetting']:.3f} ± {row['forgetting_se']:.3f}",
-            _prevented(row), row["minimum"],
-        ]  # fmt: skip
-
-    return Table(
-        "Each run at the bottom of its U-curve" + ", and its forgetting at its end" * (measure_at == "end"),
-        [
-            "model",
-            "tokens",
-            "method",
-            "epochs",
-            "mixed rows",
-            "domain loss",
-            "forgetting",
-            "prevented",
-            "minimum",
-        ],
-        [cells(row) for row in rows],
-        "Forgetting is the rise in pretraining loss from L0, in nats per token. `prevented` compares it with p = 0. "
-        "± is one standard error over held-out rows, which leaves out the seed and where a flat curve's minimum falls.",
-    )
 
 
 def study_report(config: ForgettingConfig, runs: Sequence[Run]) -> Report:
     summary = summarise(runs)
     rows, warnings = summary["runs"], list(summary["warnings"])
-    table = runs_table(rows, config.measure_at)
+    table = _runs_table(rows, config.measure_at)
     sections = {"Runs": [table]}
     caption = "The domain's validation loss in each run. A dot marks the minimum."
-    plots = [Plot("u-curves", caption, partial(_draw_curves, runs))]
-    for law in ("forgetting", "finetuning") if sum(not row["anchor"] for row in rows) > 1 else ():
-        fit = fit_law(law, read_runs(config.out / RUNS, law, {}, ["anchor=0"]).runs, seed=config.seed)
-        sections[f"The {law} law"] = law_tables(fit_object(fit))
-        plots.append(law_plot(fit, f"{law}-law"))
-        warnings += [f"The {law} law: {warning}" for warning in fit.warnings]
-    curves = [
-        {key: run.row[key] for key in ("model", "tokens", "p", "anchor")}
-        | {"step": step, "finetuning_loss": loss}
-        for run in runs
-        for step, loss in run.curve
-    ]
+    plots = [Plot("u-curves", caption, partial(_u_curves_chart, runs))]
+
+    # The laws describe plain AdamW at the bottom of the U-curve.
+    described = [row for row in rows if not row["anchor"] and row["minimum"] == "found"]
+    if len(described) >= 2:
+        for law in ("forgetting", "finetuning"):
+            points = read_runs(config.out / RUNS, law, {}, ["anchor=0", "minimum=found"]).runs
+            fit = fit_law(law, points, seed=config.seed)
+            sections[f"The {law} law"] = law_tables(fit_object(fit))
+            plots.append(law_plot(fit, f"{law}-law"))
+            warnings += [f"The {law} law: {warning}" for warning in fit.warnings]
+
+    curves = []
+    for run in runs:
+        cell = {key: run.row[key] for key in ("model", "tokens", "p", "anchor")}
+        curves += [cell | {"step": step, "finetuning_loss": loss} for step, loss in run.curve]
     return Report(
         "Forgetting in finetuning",
         str(config.out),
@@ -118,49 +87,98 @@ def study_report(config: ForgettingConfig, runs: Sequence[Run]) -> Report:
     )
 
 
+def _method(row: Row) -> str:
+    if row["anchor"]:
+        return f"anchor {row['anchor']:g}"
+    return f"p = {100 * row['p']:g}%"
+
+
 def _span(values: Sequence[float], spec: str) -> str:
-    return " to ".join(dict.fromkeys(format(end, spec) for end in (min(values), max(values))))
+    low, high = format(min(values), spec), format(max(values), spec)
+    return low if low == high else f"{low} to {high}"
 
 
 def _findings(rows: Sequence[Row], rewarmed: bool, measure_at: str) -> list[str]:
+    # A run with no minimum was measured elsewhere. One that never left the checkpoint would seem to prevent all.
+    finished = [row for row in rows if row["minimum"] == "found"]
+    where = _MEASURED_AT[measure_at]
+    findings = []
+    if not finished:
+        findings.append("No run found the bottom of its U-curve.")
+        if measure_at == "minimum":
+            where = "at the lowest validation loss that each run reached"
+    elif len(finished) < len(rows):
+        findings.append(
+            f"{len(finished)} of {len(rows)} runs found the bottom of the U-curve. The findings are of those."
+        )
+        rows = finished
+
     rise = _span([row["forgetting"] for row in rows], ".3f")
     start = "after re-warming" if rewarmed else "at the checkpoint"
-    found = [
-        f"Measured {_MEASURED_AT[measure_at]}, the pretraining loss rises by {rise} nats per token from L0, "
-        f"its value {start}."
-    ]
+    findings.append(
+        f"Measured {where}, the pretraining loss rises by {rise} nats per token from L0, its value {start}."
+    )
     if rewarmed:
         changes = {row["model"]: row["base_loss"] - row["checkpoint_loss"] for row in rows}
         listed = ", ".join(f"{change:+.3f} for {model}" for model, change in changes.items())
-        found.append(f"Re-warming alone changes it by {listed}.")
-    compared = [row for row in rows if row["prevented"] is not None]
-    for method in dict.fromkeys(map(_method, compared)):
-        own = [row for row in compared if _method(row) == method]
-        shares = _span([row["prevented"] for row in own], ".0%")
-        tokens = _span([row["tokens"] for row in own], ",")
-        found.append(f"With {tokens} tokens, {method} prevents {shares} of the forgetting at p = 0.")
-    return found
+        findings.append(f"Re-warming alone changes it by {listed}.")
 
-
-def _draw_curves(runs: Sequence[Run]) -> Figure:
-    models, tokens = (list(dict.fromkeys(run.row[key] for run in runs)) for key in ("model", "tokens"))
-    methods = list(dict.fromkeys(_method(run.row) for run in runs))
-    styles: dict[str, Any] = {
-        method: {"color": PALETTE[n % len(PALETTE)], "linestyle": ("-", "--", ":", "-.")[n % 4]}
-        for n, method in enumerate(methods)
+    # `prevented` rests on two runs, and both must have finished.
+    finished_baselines = {
+        (row["model"], row["tokens"]) for row in finished if not row["p"] and not row["anchor"]
     }
-    figure = Figure((max(WIDTH, 1.5 * len(tokens)), 0.6 + 1.8 * len(models)), layout="constrained")
-    panels = figure.subplots(len(models), len(tokens), squeeze=False)
-    for run in runs:
-        row, style = run.row, styles[_method(run.row)]
-        panel = panels[models.index(row["model"]), tokens.index(row["tokens"])]
-        panel.plot(*zip(*run.curve[1:], strict=True), **style)  # the start would dwarf the turn
-        panel.plot(row["step"], row["finetuning_loss"], "o", color=style["color"])
-        name = label(row["model"].replace("\\", "/").rpartition("/")[2], 18)
-        panel.set(title=f"{name}, {amount(row['tokens'])} tokens", xlabel="step")
-    for panel in panels[:, 0]:
-        panel.set_ylabel("validation loss")
-    figure.legend(
-        [Line2D([], [], **style) for style in styles.values()], methods, loc="outside upper center", ncols=6
+    by_method = defaultdict(list)
+    for row in finished:
+        if row["prevented"] is not None and (row["model"], row["tokens"]) in finished_baselines:
+            by_method[_method(row)].append(row)
+    for method, method_rows in by_method.items():
+        shares = _span([row["prevented"] for row in method_rows], ".0%")
+        tokens = _span([row["tokens"] for row in method_rows], ",")
+        findings.append(f"With {tokens} tokens, {method} prevents {shares} of the forgetting at p = 0.")
+    return findings
+
+
+def _runs_table(rows: Sequence[Row], measure_at: str) -> Table:
+    def cells(row: Row) -> dict[str, str]:
+        prevented = "-"
+        if row["prevented"] is not None:
+            prevented = f"{row['prevented']:.0%} ± {row['prevented_se']:.0%}"
+        return {
+            "model": row["model"],
+            "tokens": f"{row['tokens']:,}",
+            "method": _method(row),
+            "epochs": f"{row['epochs']:.2f}",
+            "mixed rows": str(row["pretraining_rows"]),
+            "domain loss": f"{row['finetuning_loss']:.3f}",
+            "forgetting": f"{row['forgetting']:.3f} ± {row['forgetting_se']:.3f}",
+            "prevented": prevented,
+            "minimum": row["minimum"],
+        }
+
+    title = "Each run at the bottom of its U-curve"
+    if measure_at == "end":
+        title += ", and its forgetting at its end"
+    return Table(
+        title,
+        list(cells(rows[0])),
+        [list(cells(row).values()) for row in rows],
+        "Forgetting is the rise in pretraining loss from L0, in nats per token. `prevented` compares it with p = 0. "
+        "± is one standard error over held-out rows, which leaves out the seed and where a flat curve's minimum falls.",
     )
-    return figure
+
+
+def _u_curves_chart(runs: Sequence[Run]) -> Chart:
+    style = styles(_method(run.row) for run in runs)
+    names = {run.row["model"]: Path(run.row["model"]).name for run in runs}
+    if len(set(names.values())) < len(names):  # such as a/final and b/final, which must not share a panel
+        names = {model: model for model in names}
+    panels = defaultdict(list)
+    for run in runs:
+        row, method = run.row, _method(run.row)
+        steps, losses = zip(*run.curve[1:], strict=True)  # the start would dwarf the turn
+        colour, dash = style[method]["colour"], "--" if row["anchor"] else "-"
+        panels[f"{names[row['model']]}, {row['tokens']:,} tokens"] += [
+            Line(method, steps, losses, colour, dash=dash),
+            Line(method, [row["step"]], [row["finetuning_loss"]], colour, marker="o", dash=""),
+        ]
+    return Chart(dict(panels), "step", "validation loss (nats per token)")

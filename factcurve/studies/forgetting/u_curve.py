@@ -35,6 +35,7 @@ class UCurve(Hook):
 
     @property
     def turned(self) -> bool:
+        """Early stopping: `patience` checks have passed without a new minimum."""
         return sum(point["step"] > self.best["step"] for point in self.curve) >= self.patience
 
     def resume(self, checkpoints: Checkpointing) -> int:
@@ -65,9 +66,8 @@ class UCurve(Hook):
             write_text(self.progress, json.dumps(self.curve))
 
     def _swap_weights(self) -> None:
+        """One tensor at a time, so that memory never holds a third copy of the model."""
         for number, parameter in enumerate(self.engine.model.parameters()):
-            other, self._best_weights[number] = (
-                self._best_weights[number],
-                parameter.detach().to("cpu", copy=True),
-            )
-            parameter.detach().copy_(other)
+            set_aside = self._best_weights[number]
+            self._best_weights[number] = parameter.detach().to("cpu", copy=True)
+            parameter.detach().copy_(set_aside)

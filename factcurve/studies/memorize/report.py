@@ -1,21 +1,24 @@
-"""The study's tables, figures and page."""
+"""The study's findings, tables, figures and CSV files."""
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
 
-from analysis.report.drawing import GREY, PALETTE, WIDTH
-from analysis.report.lettering import label
-from analysis.report.types import Extras, Plot, Report, Row, Table
+from analysis.report.charts import forest
+from analysis.report.palette import styles
+from analysis.report.types import Chart, Extras, Line, Plot, Report, Row, Table
+from analysis.report.wording import counted
+from analysis.stats.estimates import Estimate
 from factcurve.studies.memorize.config import MemorizeConfig
-from factcurve.studies.memorize.results import ValueAndBounds
+from factcurve.studies.memorize.results import ValueAndBounds, fact_numbers
 from factcurve.studies.memorize.units import Outcome
 from probes.log.hdf5 import read_hdf5
 
-_HEADLINE = (
+_METHOD_COLUMNS = (
     "learned",
     "retention",
     "retention_of_learned",
@@ -27,49 +30,168 @@ _HEADLINE = (
 )
 
 
-def _percent(found: ValueAndBounds | None, sign: str = "") -> str:
-    if found is None:
+class Curve(NamedTuple):
+    """One method's mean log probability of stage 1's answers, through all its stages."""
+
+    steps: np.ndarray  # (scorings,)
+    logprob: np.ndarray  # (scorings,)
+    stage_ends: list[int]  # the last step of each stage
+
+
+def study_report(config: MemorizeConfig, outcome: Outcome, summary: Row) -> Report:
+    settings = config.model_dump(mode="json", exclude={"methods", "stages"})
+    for number, stage in enumerate(config.stages, 1):
+        settings[f"stage {number}"] = stage.model_dump_json(exclude_defaults=True)
+    for method in config.methods:
+        settings[f"method {method.name}"] = method.model_dump_json(exclude_defaults=True, exclude={"name"})
+    return Report(
+        "Keeping memorized facts",
+        str(config.out),
+        findings=_findings(summary["methods"]),
+        data=summary,
+        tables=_tables(summary),
+        extras=partial(_extras, config, outcome, summary),
+        warnings=summary["warnings"],
+        settings=settings,
+    )
+
+
+def _extras(config: MemorizeConfig, outcome: Outcome, summary: Row) -> Extras:
+    methods = summary["methods"]
+    curves = {method["method"]: _read_curve(Path(method["log"])) for method in methods}
+    followed = "all"
+    if config.probe.facts and config.probe.facts < methods[0]["stages"][0]["examples"]:
+        followed = f"the first {config.probe.facts}"
+    plots = [
+        Plot(
+            "retention",
+            "Exact match after the last stage, with 95% confidence intervals over facts.",
+            partial(_retention_chart, methods),
+        ),
+        Plot(
+            "curves",
+            f"Mean log probability of {followed} of stage 1's answers. "
+            "A stage 1 that methods share is drawn once, as the first of them.",
+            partial(_curves_chart, methods, curves),
+        ),
+    ]
+    csv = {
+        "methods": [_method_row(method) for method in methods],
+        "stages": list(_stage_rows(methods)),
+        "comparisons": list(_comparison_rows(summary["comparisons"])),
+        "measures": list(_measure_rows(methods)),
+        "examples": list(_example_rows(outcome)),
+        "curves": list(_curve_rows(curves)),
+    }
+    return Extras({"Methods": _tables(summary), "Stages": [_stages_table(methods)]}, plots, csv)
+
+
+# Findings and tables
+
+
+def _percent(share: ValueAndBounds | None, sign: str = "") -> str:
+    if share is None:
         return "-"
-    return f"{100 * found['value']:{sign}.1f} [{100 * found['low']:.0f}, {100 * found['high']:.0f}]"
+    return f"{100 * share['value']:{sign}.1f} [{100 * share['low']:.0f}, {100 * share['high']:.0f}]"
 
 
 def _steps(method: Row) -> str:
     return "+".join(str(stage["steps"]) for stage in method["stages"])
 
 
-def tables(summary: Row) -> list[Table]:
+def _retention_sentence(method: Row) -> str:
+    """Say "retains" only of what was learned, or an unfinished stage 1 would read as forgetting."""
+    name, learned = method["method"], method["learned"]["value"]
+    if learned == 0:
+        return f"'{name}' learned none of stage 1's examples, so it had nothing to retain."
+    if learned == 1:
+        return f"'{name}' retains {_percent(method['retention'])} percent of stage 1's examples."
+    return (
+        f"'{name}' learned {100 * learned:.1f} percent of stage 1's examples, "
+        f"and retains {_percent(method['retention_of_learned'])} percent of those."
+    )
+
+
+def _findings(methods: list[Row]) -> list[str]:
+    first, *others = methods
+    findings = [_retention_sentence(first)]
+
+    by_verdict = defaultdict(list)
+    for method in others:
+        difference = method["difference"]
+        if difference["low"] > 0:
+            verdict = "end with more of stage 1's examples right"
+        elif difference["high"] < 0:
+            verdict = "end with fewer of stage 1's examples right"
+        else:
+            verdict = "cannot be told from it"
+        by_verdict[verdict].append(f"{method['method']} ({100 * difference['value']:+.0f} points)")
+    findings += [f"These {verdict}: {', '.join(names)}." for verdict, names in by_verdict.items()]
+
+    # What else can explain a difference: less learned at first, other steps, or less learned later.
+    findings += [_retention_sentence(method) for method in others if method["learned"]["value"] < 1]
+    other_steps = [f"{m['method']} ({_steps(m)})" for m in others if _steps(m) != _steps(first)]
+    if other_steps:
+        findings.append(
+            f"'{first['method']}' takes {_steps(first)} steps. These take another number, which alone can change "
+            f"retention: {', '.join(other_steps)}."
+        )
+    behind = [m["method"] for m in others if m["new_stage"]["high"] < first["new_stage"]["value"]]
+    if behind:
+        findings.append(
+            f"These score lower on their last stage, so read their retention with that in mind: {', '.join(behind)}."
+        )
+    return findings
+
+
+def _tables(summary: Row) -> list[Table]:
     methods = summary["methods"]
-    found = [_methods_table(methods)]
+    tables = [_methods_table(methods)]
     if summary["comparisons"]:
-        found.append(_comparisons_table(summary["comparisons"]))
+        tables.append(_comparisons_table(summary["comparisons"]))
     if methods[0]["stages"][0]["probes"]:
-        found.append(_probes_table(methods))
-    return found
+        tables.append(_probes_table(methods))
+    return tables
 
 
 def _methods_table(methods: list[Row]) -> Table:
     first = methods[0]
-    columns: dict[str, Callable[[Row], str]] = {
-        "method": lambda m: m["method"],
-        "steps": _steps,
-        "after stage 1": lambda m: f"{100 * m['learned']['value']:.1f}",
-        "retention": lambda m: _percent(m["retention"]),
-        f"minus '{first['method']}'": lambda m: _percent(m["difference"], "+"),
-        "log p": lambda m: f"{m['logprob']['value']:.2f}",
-        "new stage": lambda m: _percent(m["new_stage"]),
-    }
-    if any(m["held_out"] for m in methods):
-        columns["held out"] = lambda m: _percent(m["held_out"])
-    return Table(
-        "Exact match in percent, with 95% intervals over examples",
-        list(columns),
-        [[cell(m) for cell in columns.values()] for m in methods],
-        "Retention and log p, the mean log probability of an answer's token, are of stage 1's "
-        f"{first['stages'][0]['examples']} facts after the last stage. "
-        "`new stage` is on the last stage's own training examples"
-        + ", and `held out` on others from their source" * ("held out" in columns)
-        + ". The intervals do not cover another seed.",
+    columns = [
+        "method",
+        "steps",
+        "after stage 1",
+        "retention",
+        f"minus '{first['method']}'",
+        "log p",
+        "new stage",
+    ]
+    rows = [
+        [
+            method["method"],
+            _steps(method),
+            f"{100 * method['learned']['value']:.1f}",
+            _percent(method["retention"]),
+            _percent(method["difference"], "+"),
+            f"{method['logprob']['value']:.2f}",
+            _percent(method["new_stage"]),
+        ]
+        for method in methods
+    ]
+    sizes = first["stages"][0]["on_stages"][0]
+    measured = counted(sizes["facts"], "fact")
+    if sizes["examples"] > sizes["facts"]:
+        measured = f"{sizes['examples']} examples of {measured}"
+    note = (
+        f"Retention and log p, the mean log probability of an answer's token, are of stage 1's {measured} after the "
+        "last stage. `new stage` is on the last stage's own training examples. "
     )
+    if any(method["held_out"] for method in methods):
+        columns.append("held out")
+        for row, method in zip(rows, methods, strict=True):
+            row.append(_percent(method["held_out"]))
+        note += "`held out` is on others from their source. "
+    note += "The intervals do not cover another seed, and are not corrected for multiple comparisons."
+    return Table("Exact match in percent, with 95% confidence intervals over facts", columns, rows, note)
 
 
 def _differences(comparison: Row) -> dict[str, ValueAndBounds]:
@@ -77,13 +199,14 @@ def _differences(comparison: Row) -> dict[str, ValueAndBounds]:
 
 
 def _comparisons_table(comparisons: list[Row]) -> Table:
+    rows = []
+    for comparison in comparisons:
+        cells = [_percent(difference, "+") for difference in _differences(comparison).values()]
+        rows.append([comparison["method"], comparison["against"], *cells])
     return Table(
-        "One method minus another after the last stage, in points of exact match, with 95% intervals",
+        "One method minus another after the last stage, in points of exact match, with 95% confidence intervals",
         ["method", "minus", *_differences(comparisons[0])],
-        [
-            [c["method"], c["against"], *(_percent(found, "+") for found in _differences(c).values())]
-            for c in comparisons
-        ],
+        rows,
         "The differences are paired by fact.",
     )
 
@@ -92,182 +215,146 @@ def _probes_table(methods: list[Row]) -> Table:
     names = methods[0]["stages"][0]["probes"]
 
     def change(method: Row, name: str) -> str:
-        ends = [method["stages"][end]["probes"][name] for end in (0, -1)]
-        right = " → ".join(f"{100 * end['exact_match']['value']:.0f}" for end in ends)
-        return f"{right} ({' → '.join(format(end['logprob']['value'], '.1f') for end in ends)})"
+        before, after = method["stages"][0]["probes"][name], method["stages"][-1]["probes"][name]
+        right = f"{100 * before['exact_match']['value']:.0f} → {100 * after['exact_match']['value']:.0f}"
+        return f"{right} ({before['logprob']['value']:.1f} → {after['logprob']['value']:.1f})"
 
-    chance = " A model that gives either key's value, whichever is asked for, gets 50% on selective recall."
+    note = "No stage trains on these forms."
+    if "selective recall" in names:
+        note += (
+            " A model that gives either key's value, whichever is asked for, gets 50% on selective recall."
+        )
     return Table(
         "Stage 1's facts asked for in other ways: exact match (log p) after stage 1 → after the last stage",
         ["method", *names],
-        [[m["method"], *(change(m, name) for name in names)] for m in methods],
-        "No stage trains on these forms." + chance * ("selective recall" in names),
+        [[method["method"], *(change(method, name) for name in names)] for method in methods],
+        note,
     )
 
 
-def study_report(config: MemorizeConfig, outcome: Outcome, summary: Row) -> Report:
-    methods = summary["methods"]
-    curves = {method["method"]: _curve(Path(method["log"])) for method in methods}
-    stages = [_stage_row(method, stage) for method in methods for stage in method["stages"]]
+def _stages_table(methods: list[Row]) -> Table:
     keys = ("method", "stage", "examples", "known", "replayed", "mixed", "steps", "stopped_by")
-    lengths = Table(
+    return Table(
         "What each stage trained on",
         ["method", "stage", "examples", "known, left out", "replayed", "mixed in", "steps", "stopped by"],
-        [[str(row[key]) for key in keys] for row in stages],
-    )
-    csv = {
-        "methods": [{"method": m["method"], **_columns({key: m[key] for key in _HEADLINE})} for m in methods],
-        "stages": stages,
-        "comparisons": [
-            {"method": c["method"], "against": c["against"], "on": name} | _columns({"difference": found})
-            for c in summary["comparisons"]
-            for name, found in _differences(c).items()
-        ],
-        "measures": list(_measure_rows(methods)),
-        "examples": list(_example_rows(outcome)),
-        "curves": [
-            {"method": name, "step": step, "stage": 1 + int(np.searchsorted(ends, step)), "logprob": value}
-            for name, (steps, values, ends) in curves.items()
-            for step, value in zip(steps.tolist(), values.tolist(), strict=True)
-        ],
-    }
-    some = config.probe.facts and config.probe.facts < methods[0]["stages"][0]["examples"]
-    followed = f"the first {config.probe.facts} of" if some else "all of"
-    plots = [
-        Plot(
-            "retention",
-            "Exact match after the last stage, with 95% intervals.",
-            partial(_draw_shares, methods),
-        ),
-        Plot(
-            "curves",
-            f"Mean log probability of {followed} stage 1's answers, step by step.",
-            partial(_draw_curves, curves),
-        ),
-    ]
-    return Report(
-        "Keeping memorized facts",
-        str(config.out),
-        findings=_findings(methods),
-        data=summary,
-        tables=tables(summary),
-        extras=lambda: Extras({"Methods": tables(summary), "Stages": [lengths]}, plots, csv),
-        warnings=summary["warnings"],
-        settings=config.model_dump(mode="json", exclude={"methods", "stages"})
-        | {
-            f"stage {n}": stage.model_dump_json(exclude_defaults=True)
-            for n, stage in enumerate(config.stages, 1)
-        }
-        | {
-            f"method {m.name}": m.model_dump_json(exclude_defaults=True, exclude={"name"})
-            for m in config.methods
-        },
+        [[str(row[key]) for key in keys] for row in _stage_rows(methods)],
     )
 
 
-def _findings(methods: list[Row]) -> list[str]:
-    first, *others = methods
-    found = [f"'{first['method']}' retains {_percent(first['retention'])} percent of stage 1's facts."]
-    groups: dict[str, list[str]] = {"retain more": [], "retain less": [], "cannot be told from it": []}
-    for method in others:
-        change = method["difference"]
-        group = list(groups)[0 if change["low"] > 0 else 1 if change["high"] < 0 else 2]
-        groups[group].append(f"{method['method']} ({100 * change['value']:+.0f} points)")
-    found += [f"These {words}: {', '.join(names)}." for words, names in groups.items() if names]
-    if unequal := [f"{m['method']} ({_steps(m)})" for m in others if _steps(m) != _steps(first)]:
-        found.append(
-            f"'{first['method']}' takes {_steps(first)} steps. These take another number, which alone can change "
-            f"retention: {', '.join(unequal)}."
+# Figures
+
+
+def _read_curve(path: Path) -> Curve:
+    log = read_hdf5(path, "target", "mean")
+    return Curve(log.steps, log.logprob.mean(1, dtype=np.float64), log.meta["stage_ends"])
+
+
+def _retention_chart(methods: list[Row]) -> Chart | None:
+    titles = {"retention": "Stage 1's examples", "new_stage": "The last stage's examples"}
+    cells = []
+    for key, title in titles.items():
+        for method in methods:
+            share = method[key]
+            cells.append((title, method["method"], "", Estimate(share["value"], share["low"], share["high"])))
+    return forest(cells, "exact match", percent=True)
+
+
+def _curves_chart(methods: list[Row], curves: dict[str, Curve]) -> Chart:
+    style = styles(curves)
+    first_stages: dict[str, Line] = {}  # by unit
+    later_stages = []
+    for method in methods:
+        name = method["method"]
+        steps, logprob, stage_ends = curves[name]
+        first = steps <= stage_ends[0]
+        first_stages.setdefault(
+            method["stages"][0]["unit"], Line(name, steps[first], logprob[first], **style[name])
         )
-    if behind := [m["method"] for m in others if m["new_stage"]["high"] < first["new_stage"]["low"]]:
-        found.append(
-            f"These score lower on their last stage, so read their retention with that in mind: {', '.join(behind)}."
-        )
-    return found
+        # Start these together, since stage 1 differs in length between methods.
+        later, since = steps >= stage_ends[0], steps - stage_ends[0]
+        later_stages.append(Line(name, since[later], logprob[later], **style[name]))
+        ends = np.isin(steps, stage_ends[1:-1])
+        if ends.any():
+            colour = style[name]["colour"]
+            later_stages.append(
+                Line(name, since[ends], logprob[ends], colour, marker="|", dash="", role="end of a stage")
+            )
+    panels = {"Stage 1": list(first_stages.values()), "After stage 1": later_stages}
+    return Chart(panels, "steps", "log probability (nats per token)")
 
 
-def _columns(estimates: dict[str, ValueAndBounds | None]) -> Row:
-    ends = {"value": "", "low": "_low", "high": "_high"}
-    return {
-        name + end: found and found[key] for name, found in estimates.items() for key, end in ends.items()
-    }
+# CSV files
 
 
-def _stage_row(method: Row, stage: Row) -> Row:
-    measured = ("on_stages", "probes", "held_out")
-    return {"method": method["method"]} | {k: v for k, v in stage.items() if k not in measured}
+def _columns(name: str, estimate: ValueAndBounds | None) -> Row:
+    names = (name, f"{name}_low", f"{name}_high")
+    if estimate is None:
+        return dict.fromkeys(names)
+    return dict(zip(names, (estimate["value"], estimate["low"], estimate["high"]), strict=True))
+
+
+def _method_row(method: Row) -> Row:
+    row = {"method": method["method"]}
+    for key in _METHOD_COLUMNS:
+        row |= _columns(key, method[key])
+    return row
+
+
+def _stage_rows(methods: list[Row]) -> Iterator[Row]:
+    nested = ("on_stages", "probes", "held_out")
+    for method in methods:
+        for stage in method["stages"]:
+            yield {"method": method["method"]} | {key: stage[key] for key in stage if key not in nested}
+
+
+def _comparison_rows(comparisons: list[Row]) -> Iterator[Row]:
+    for comparison in comparisons:
+        for name, difference in _differences(comparison).items():
+            row = {"method": comparison["method"], "against": comparison["against"], "on": name}
+            yield row | _columns("difference", difference)
 
 
 def _measure_rows(methods: list[Row]) -> Iterator[Row]:
     for method in methods:
         for stage in method["stages"]:
-            sets = {f"stage {n}": own for n, own in enumerate(stage["on_stages"], 1)} | stage["probes"]
-            sets |= {"held out": stage["held_out"]} if stage["held_out"] else {}
-            for name, own in sets.items():
-                names = {
+            by_set = {f"stage {number}": measures for number, measures in enumerate(stage["on_stages"], 1)}
+            by_set |= stage["probes"]
+            if stage["held_out"]:
+                by_set["held out"] = stage["held_out"]
+            for name, measures in by_set.items():
+                yield {
                     "method": method["method"],
                     "after_stage": stage["stage"],
                     "on": name,
-                    "examples": own["examples"],
+                    "examples": measures["examples"],
+                    **_columns("exact_match", measures["exact_match"]),
+                    **_columns("logprob", measures["logprob"]),
+                    "facts": measures["facts"],
                 }
-                yield names | _columns({key: own[key] for key in ("exact_match", "logprob")})
 
 
 def _example_rows(outcome: Outcome) -> Iterator[Row]:
     for name, last in outcome.methods.items():
         for unit in last.history:
-            own, final = (outcome.results[after.name]["stages"][unit.number - 1] for after in (unit, last))
+            after_its_stage = outcome.results[unit.name]["stages"][unit.number - 1]
+            at_the_end = outcome.results[last.name]["stages"][unit.number - 1]
+            facts = fact_numbers(unit.items)
             for number, example in enumerate(unit.examples):
-                row = {"method": name, "stage": unit.number, "example": number, "prompt": example.prompt}
-                yield (
-                    row
-                    | {"answer": example.answer, "learned": int(own["right"][number])}
-                    | {"right": int(final["right"][number]), "logprob": final["logprob"][number]}
-                )
+                yield {
+                    "method": name,
+                    "stage": unit.number,
+                    "example": number,
+                    "prompt": example.prompt,
+                    "answer": example.answer,
+                    "learned": int(after_its_stage["right"][number]),
+                    "right": int(at_the_end["right"][number]),
+                    "logprob": at_the_end["logprob"][number],
+                    "fact": facts[number],
+                }
 
 
-def _curve(path: Path) -> tuple[np.ndarray, np.ndarray, list[int]]:
-    log = read_hdf5(path, "target", "mean")
-    return log.steps, log.logprob.mean(1, dtype=np.float64), log.meta["stage_ends"]
-
-
-def _draw_shares(methods: list[Row]) -> Figure:
-    figure = Figure((WIDTH, 0.9 + 0.22 * len(methods)), layout="constrained")
-    titles = {"retention": "Stage 1's facts", "new_stage": "The last stage's examples"}
-    for panel, key, colour in zip(figure.subplots(1, 2, sharey=True), titles, PALETTE, strict=False):
-        value, low, high = 100 * np.array(
-            [[m[key][end] for m in methods] for end in ("value", "low", "high")]
-        )
-        panel.errorbar(
-            value, range(len(methods)), xerr=np.abs([value - low, high - value]), fmt="o", color=colour
-        )
-        panel.axvline(value[0], color=GREY, linewidth=0.6, zorder=0)
-        panel.set(title=titles[key], xlabel="exact match, %", xlim=(-3, 103), ylim=(len(methods) - 0.5, -0.5))
-        panel.set_yticks(range(len(methods)), [label(method["method"]) for method in methods])
-    return figure
-
-
-def _draw_curves(curves: dict[str, tuple[np.ndarray, np.ndarray, list[int]]]) -> Figure:
-    figure = Figure((WIDTH, 3.0 + 0.15 * (len(curves) // 4)), layout="constrained")
-    first, later = figure.subplots(1, 2, width_ratios=[2, 3])
-    lines = []
-    for number, (steps, values, ends) in enumerate(curves.values()):
-        style = {
-            "color": PALETTE[number % len(PALETTE)],
-            "linestyle": ("-", "--", ":", "-.")[number // len(PALETTE) % 4],
-        }
-        # Drawn in reverse, so that a stage 1 that is shared shows as the first method that has it.
-        first.plot(steps[steps <= ends[0]], values[steps <= ends[0]], zorder=200 - number, **style)
-        between = np.searchsorted(steps[steps >= ends[0]], ends[1:-1]).tolist()
-        lines += later.plot(
-            steps[steps >= ends[0]] - ends[0],
-            values[steps >= ends[0]],
-            marker="|",
-            markersize=8 * bool(between),
-            markevery=between,
-            **style,
-        )
-    first.set(title="Stage 1", xlabel="step", ylabel="log probability per token")
-    later.set(title="Later training", xlabel="steps since stage 1 ended")
-    figure.legend(lines, [label(name) for name in curves], loc="outside lower center", ncols=4)
-    return figure
+def _curve_rows(curves: dict[str, Curve]) -> Iterator[Row]:
+    for name, curve in curves.items():
+        for step, logprob in zip(curve.steps.tolist(), curve.logprob.tolist(), strict=True):
+            stage = 1 + int(np.searchsorted(curve.stage_ends, step))
+            yield {"method": name, "step": step, "stage": stage, "logprob": logprob}

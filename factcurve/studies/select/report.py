@@ -1,14 +1,14 @@
-"""The study's summary, tables, figures and page."""
+"""The study's summary, findings, tables and figures. Those of the sweep over the budget are in `sweep`."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
-from matplotlib.figure import Figure
 
-from analysis.report.drawing import GREY, PALETTE, WIDTH
-from analysis.report.lettering import label
-from analysis.report.types import Extras, Plot, Report, Row, Table
+from analysis.report.charts import forest
+from analysis.report.palette import GREY, styles
+from analysis.report.types import Chart, Extras, Line, Plot, Report, Row, Table
+from analysis.stats.estimates import Estimate
 from factcurve.studies.select import sweep
 from factcurve.studies.select.choosing import rank_correlations
 from factcurve.studies.select.config import SelectConfig
@@ -17,180 +17,194 @@ from factcurve.studies.select.selecting import Outcome
 from factcurve.studies.select.shards import reread
 from factcurve.studies.uncertainty import standard_error
 
-_SHOWN, _SHOWN_CHARACTERS = 2, 240
-
-
-def summarise(outcome: Outcome, trained: Trained | None, warnings: Sequence[str]) -> Row:
-    tokens = outcome.survey.tokens
-    selections = [
-        {
-            "selection": name,
-            "path": str(outcome.paths[name]),
-            "documents": int(mask.sum()),
-            "tokens": int(tokens[mask].sum()),
-            **{score: float(np.median(values[mask])) for score, values in outcome.scores.items()},
-        }
-        for name, mask in outcome.chosen.items()
-    ]
-    medians = {score: float(np.median(values)) for score, values in outcome.scores.items()}
-    return {
-        "format_version": 1,
-        "corpus": {"documents": len(tokens), "tokens": int(tokens.sum()), **medians},
-        "budget": outcome.survey.budget,
-        "correlations": rank_correlations(outcome.scores | {"tokens": tokens}),
-        "selections": selections,
-        "evaluation": trained and compare(trained.arms),
-        "sweep": sweep.rows(trained.sweep, outcome.survey) if trained else [],
-        "warnings": list(warnings),
-    }
-
-
-def compare(trained: Mapping[str, Row]) -> list[Row]:
-    """Set each arm's losses against the mean of the random draws, row by row."""
-    draws = [arm for name, arm in trained.items() if name.startswith("random-")]
-    rows = []
-    for name, arm in trained.items():
-        row: Row = {"arm": name, "steps": arm["steps"]}
-        for text in HELD_OUT:
-            row |= {
-                f"{text}_loss": float(np.mean(arm[text])),
-                f"{text}_less_random": None,
-                f"{text}_error": None,
-            }
-            if draws:
-                gaps = np.array(arm[text]) - np.mean([draw[text] for draw in draws], 0)
-                row[f"{text}_less_random"] = float(gaps.mean())
-                row[f"{text}_error"] = standard_error(gaps)
-        rows.append(row)
-    return rows
-
-
-def tables(summary: Row) -> list[Table]:
-    names = list(summary["correlations"])
-    found = [
-        Table(
-            f"Selections for a budget of {summary['budget']:,} tokens, with their median scores",
-            ["selection", "documents", "tokens", *names[:-1]],
-            [
-                [
-                    row["selection"],
-                    f"{row['documents']:,}",
-                    f"{row['tokens']:,}",
-                    *(f"{row[n]:.4g}" for n in names[:-1]),
-                ]
-                for row in [*summary["selections"], summary["corpus"] | {"selection": "the whole corpus"}]
-            ],
-        ),
-        Table(
-            "Rank correlations over documents",
-            ["", *names],
-            [
-                [name, *("-" if np.isnan(value) else f"{value:+.2f}" for value in row.values())]
-                for name, row in summary["correlations"].items()
-            ],
-        ),
-    ]
-    if not summary["evaluation"]:
-        return found
-
-    def cells(row: Row, text: str) -> list[str]:
-        gap = row[f"{text}_less_random"]
-        return [
-            f"{row[f'{text}_loss']:.3f}",
-            "-" if gap is None else f"{gap:+.3f} ± {row[f'{text}_error']:.3f}",
-        ]
-
-    losses = Table(
-        "Held-out loss after training, in nats per token",
-        ["trained on", "steps", "task", "minus random", "general", "minus random"],
-        [[r["arm"], str(r["steps"]), *cells(r, "task"), *cells(r, "general")] for r in summary["evaluation"]],
-        "`minus random` is against the mean of the random draws; ± is its standard error over held-out rows. "
-        "The draws' own spread shows what chance in the choice of documents does.",
-    )
-    swept = [sweep.table(summary["sweep"], summary["budget"])] if summary["sweep"] else []
-    return [*found, losses, *swept]
+_SHOWN_DOCUMENTS, _SHOWN_CHARACTERS = 2, 240  # at each end of a score
+_RANDOM = "random-"  # starts the name of a random draw
 
 
 def study_report(config: SelectConfig, outcome: Outcome, summary: Row) -> Report:
-    plots = [
-        Plot("scores", "Each score's distribution over documents.", partial(_draw_scores, config, outcome))
-    ]
+    return Report(
+        "Selecting data",
+        str(config.out),
+        findings=_findings(summary),
+        data=summary,
+        tables=_tables(summary),
+        extras=partial(_extras, config, outcome, summary),
+        warnings=summary["warnings"],
+        settings=config.model_dump(mode="json", exclude={"selections"}, exclude_none=True),
+    )
+
+
+def _extras(config: SelectConfig, outcome: Outcome, summary: Row) -> Extras:
+    plots = []
+    if summary["evaluation"]:
+        caption = "How training changed the held-out loss. Further left is better."
+        plots.append(Plot("losses", caption, partial(_losses_chart, summary["evaluation"])))
+    if summary["sweep"]:
+        plots.append(sweep.plot(summary["sweep"]))
+    caption = "Each score's distribution in the corpus, and in the selections that use it."
+    plots.append(Plot("scores", caption, partial(_scores_chart, config, outcome)))
     csv = {
         "selections": summary["selections"],
         "correlations": [{"score": name, **row} for name, row in summary["correlations"].items()],
         "evaluation": summary["evaluation"] or [],
         "sweep": summary["sweep"],
     }
-    findings = [
-        f"Each selection has a budget of {summary['budget']:,} tokens. The corpus has "
-        f"{summary['corpus']['tokens']:,}, in {summary['corpus']['documents']:,} documents."
-    ]
-    if arms := summary["evaluation"]:
-        plots.insert(
-            0,
-            Plot("losses", "Held-out loss; the line is the untrained model's.", partial(_draw_losses, arms)),
-        )
-        best = min((arm for arm in arms if arm["arm"] in outcome.chosen), key=lambda arm: arm["task_loss"])
-        others = ", ".join(f"{a['arm']} {a['task_loss']:.3f}" for a in arms if a["arm"] not in outcome.chosen)
-        findings.append(
-            f"Of the selections, {best['arm']} has the lowest task loss, {best['task_loss']:.3f}."
-        )
-        findings.append(f"For comparison: {others}.")
-    if points := summary["sweep"]:
-        plots.insert(1, sweep.plot(points))
-        findings += sweep.findings(points, summary["budget"])
-    return Report(
-        "Selecting data",
-        str(config.out),
-        findings=findings,
-        data=summary,
-        tables=tables(summary),
-        extras=lambda: Extras(
-            {"Selections": tables(summary), "Documents": [_extremes(config, outcome)]}, plots, csv
-        ),
-        warnings=summary["warnings"],
-        settings=config.model_dump(mode="json", exclude={"selections"}, exclude_none=True),
+    return Extras(
+        {"Selections": _tables(summary), "Documents": [_extremes_table(config, outcome)]}, plots, csv
     )
 
 
-def _extremes(config: SelectConfig, outcome: Outcome) -> Table:
-    picks = []
-    for name, values in outcome.scores.items():
-        order = values.argsort(kind="stable").tolist()
-        picks += [(name, "highest", n) for n in order[::-1][:_SHOWN]] + [
-            (name, "lowest", n) for n in order[:_SHOWN]
-        ]
-    wanted = {number for _, _, number in picks}
+# The summary
+
+
+def summarise(outcome: Outcome, trained: Trained | None, warnings: Sequence[str]) -> Row:
+    """Return what `study select --json` prints."""
+    tokens = outcome.survey.tokens  # (documents,)
+
+    def sizes_and_medians(chosen: np.ndarray) -> Row:
+        medians = {score: float(np.median(values[chosen])) for score, values in outcome.scores.items()}
+        return {"documents": int(chosen.sum()), "tokens": int(tokens[chosen].sum()), **medians}
+
+    return {
+        "format_version": 1,
+        "corpus": sizes_and_medians(np.ones(len(tokens), bool)),
+        "budget": outcome.survey.budget,
+        "correlations": rank_correlations(outcome.scores | {"tokens": tokens}),
+        "selections": [
+            {"selection": name, "path": str(outcome.paths[name]), **sizes_and_medians(chosen)}
+            for name, chosen in outcome.chosen.items()
+        ],
+        "evaluation": compare(trained.arms) if trained else None,
+        "sweep": sweep.rows(trained.sweep, outcome.survey) if trained else [],
+        "warnings": list(warnings),
+    }
+
+
+def compare(arms: Mapping[str, Row]) -> list[Row]:
+    """Set each arm's losses against the mean of the random draws, paired by held-out row."""
+    draws = [arm for name, arm in arms.items() if name.startswith(_RANDOM)]
+    rows = []
+    for name, arm in arms.items():
+        row: Row = {"arm": name, "steps": arm["steps"]}
+        for text in HELD_OUT:
+            row[f"{text}_loss"] = float(np.mean(arm[text]))
+            row[f"{text}_less_random"] = row[f"{text}_error"] = None
+            if draws:
+                gaps = np.array(arm[text]) - np.mean([draw[text] for draw in draws], 0)  # (held-out rows,)
+                row[f"{text}_less_random"] = float(gaps.mean())
+                row[f"{text}_error"] = standard_error(gaps)
+        rows.append(row)
+    return rows
+
+
+# Findings and tables
+
+
+def _findings(summary: Row) -> list[str]:
+    corpus = summary["corpus"]
+    findings = [
+        f"Each selection has a budget of {summary['budget']:,} tokens. The corpus has "
+        f"{corpus['tokens']:,}, in {corpus['documents']:,} documents."
+    ]
+    if summary["evaluation"]:
+        losses = {row["arm"]: row["task_loss"] for row in summary["evaluation"]}
+        selections = [row["selection"] for row in summary["selections"]]
+        best = min(selections, key=losses.__getitem__)
+        sentence = f"Of the selections, {best} has the lowest task loss, {losses[best]:.3f}."
+        if any(loss <= losses[best] for arm, loss in losses.items() if arm.startswith(_RANDOM)):
+            sentence += " A random draw does at least as well."
+        baselines = ", ".join(f"{arm} {loss:.3f}" for arm, loss in losses.items() if arm not in selections)
+        findings += [sentence, f"For comparison: {baselines}."]
+    return findings + sweep.findings(summary["sweep"], summary["budget"])
+
+
+def _tables(summary: Row) -> list[Table]:
+    tables = [_selections_table(summary), _correlations_table(summary["correlations"])]
+    if summary["evaluation"]:
+        tables.append(_losses_table(summary["evaluation"]))
+    if summary["sweep"]:
+        tables.append(sweep.table(summary["sweep"], summary["budget"]))
+    return tables
+
+
+def _selections_table(summary: Row) -> Table:
+    scores = [name for name in summary["correlations"] if name != "tokens"]
+    rows = []
+    for row in [*summary["selections"], summary["corpus"] | {"selection": "the whole corpus"}]:
+        medians = [f"{row[score]:.4g}" for score in scores]
+        rows.append([row["selection"], f"{row['documents']:,}", f"{row['tokens']:,}", *medians])
+    return Table(
+        f"Selections for a budget of {summary['budget']:,} tokens, with their median scores",
+        ["selection", "documents", "tokens", *scores],
+        rows,
+    )
+
+
+def _correlations_table(correlations: Mapping[str, Row]) -> Table:
+    rows = []
+    for name, row in correlations.items():
+        cells = ["-" if np.isnan(value) else f"{value:+.2f}" for value in row.values()]
+        rows.append([name, *cells])
+    return Table("Rank correlations over documents", ["", *correlations], rows)
+
+
+def _losses_table(arms: list[Row]) -> Table:
+    def cells(arm: Row, text: str) -> list[str]:
+        loss, gap = f"{arm[f'{text}_loss']:.3f}", arm[f"{text}_less_random"]
+        if gap is None:
+            return [loss, "-"]
+        return [loss, f"{gap:+.3f} ± {arm[f'{text}_error']:.3f}"]
+
+    return Table(
+        "Held-out loss after training, in nats per token",
+        ["trained on", "steps", "task", "minus random", "general", "minus random"],
+        [[arm["arm"], str(arm["steps"]), *cells(arm, "task"), *cells(arm, "general")] for arm in arms],
+        "`minus random` is against the mean of the random draws; ± is its standard error over held-out rows. "
+        "The draws' own spread shows what chance in the choice of documents does.",
+    )
+
+
+def _extremes_table(config: SelectConfig, outcome: Outcome) -> Table:
+    picks = []  # (score, which end, document)
+    for score, values in outcome.scores.items():
+        rising = values.argsort(kind="stable").tolist()
+        picks += [(score, "highest", document) for document in rising[::-1][:_SHOWN_DOCUMENTS]]
+        picks += [(score, "lowest", document) for document in rising[:_SHOWN_DOCUMENTS]]
+    wanted = {document for _, _, document in picks}
     corpus = enumerate(reread(config.corpus, outcome.survey.digests))
-    texts = {number: text[:_SHOWN_CHARACTERS] for number, text in corpus if number in wanted}
-    rows = [[f"{end} {name}", f"{outcome.scores[name][n]:.4g}", str(n), texts[n]] for name, end, n in picks]
+    starts = {document: text[:_SHOWN_CHARACTERS] for document, text in corpus if document in wanted}
+    rows = [
+        [f"{end} {score}", f"{outcome.scores[score][document]:.4g}", str(document), starts[document]]
+        for score, end, document in picks
+    ]
     return Table("What each score favours", ["", "score", "document", "its start"], rows)
 
 
-def _draw_scores(config: SelectConfig, outcome: Outcome) -> Figure:
-    count = len(outcome.scores)
-    rows, columns = (2, 2) if count == 4 else (1, count)
-    figure = Figure((WIDTH, 2.3 * rows), layout="constrained")
-    for panel, (name, values) in zip(
-        figure.subplots(rows, columns, squeeze=False).flat, outcome.scores.items(), strict=True
-    ):
-        shown = np.log10(values) if name == "perplexity" else values
-        bins = panel.hist(shown, 40, color=GREY, alpha=0.35, label="corpus")[1]
-        for number, selection in enumerate(s for s in config.selections if s.score == name):
-            style = {"color": PALETTE[number % len(PALETTE)], "label": label(selection.label)}
-            panel.hist(shown[outcome.chosen[selection.label]], bins, histtype="step", **style)
-        panel.set(xlabel="log10 perplexity" if name == "perplexity" else name, ylabel="documents")
-        panel.set_ylim(top=1.4 * panel.get_ylim()[1])
-        panel.legend(loc="upper left", fontsize="small")
-    return figure
+# Figures
 
 
-def _draw_losses(arms: list[Row]) -> Figure:
-    untrained, *arms = arms
-    figure = Figure((WIDTH, 0.9 + 0.22 * len(arms)), layout="constrained")
-    for panel, text, colour in zip(figure.subplots(1, 2, sharey=True), HELD_OUT, PALETTE, strict=False):
-        panel.plot([arm[f"{text}_loss"] for arm in arms], range(len(arms)), "o", color=colour)
-        panel.axvline(untrained[f"{text}_loss"], color=GREY, linewidth=0.8)
-        panel.set(title=f"{text.capitalize()} text", xlabel="nats per token", ylim=(len(arms) - 0.5, -0.5))
-        panel.set_yticks(range(len(arms)), [label(arm["arm"]) for arm in arms])
-    return figure
+def _losses_chart(arms: list[Row]) -> Chart | None:
+    untrained, *trained = arms
+    cells = []
+    for text in HELD_OUT:
+        for arm in trained:
+            change = Estimate(arm[f"{text}_loss"] - untrained[f"{text}_loss"])
+            cells.append((f"{text.capitalize()} text", arm["arm"], "", change))
+    return forest(cells, "loss minus the untrained model's (nats per token)", percent=False, shared=False)
+
+
+def _scores_chart(config: SelectConfig, outcome: Outcome) -> Chart:
+    percentiles = np.arange(101)
+    style = styles(outcome.chosen)
+    panels = {}
+    for score, values in outcome.scores.items():
+        title, shown = score, values
+        if score == "perplexity":  # a few huge ones would flatten the rest
+            title, shown = "log10 perplexity", np.log10(values)
+        panels[title] = [
+            Line("the whole corpus", percentiles, np.percentile(shown, percentiles), GREY, dash="--")
+        ]
+        for name in (selection.label for selection in config.selections if selection.score == score):
+            chosen = shown[outcome.chosen[name]]
+            panels[title].append(Line(name, percentiles, np.percentile(chosen, percentiles), **style[name]))
+    return Chart(panels, "percentile of the documents", "score")

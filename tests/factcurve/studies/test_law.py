@@ -9,8 +9,7 @@ from scipy.optimize import brentq
 from scipy.special import huber
 from scipy.stats import ttest_rel
 
-from factcurve.studies.forgetting.comparison import compare_laws
-from factcurve.studies.forgetting.fitting import fit_law, fit_object
+from factcurve.studies.forgetting.fitting import compare_laws, fit_law, fit_object
 from factcurve.studies.forgetting.law_report import _verdicts
 from factcurve.studies.forgetting.laws import Forgetting, Points, Rival, best_fit
 from factcurve.studies.forgetting.reading import parse_number, read_runs
@@ -166,6 +165,21 @@ def test_the_smallest_p_is_where_the_law_meets_the_budget(cli, tmp_path):
     assert (hopeless["p"], hopeless["status"]) == (None, "out of reach")
     assert ask(grid("forgetting"), "1%", "100M:9M")[0]["p"] == pytest.approx(expected, rel=1e-3)
     assert ask(grid("forgetting", fractions=[0]), "0.03", "100M:9M")[0]["status"] == "not identified"
+    same_size, larger = ask(grid("forgetting", sizes=[1e8]), "0.03", "100M:9M", "1B:9M")
+    assert same_size["p"] == pytest.approx(expected, rel=1e-2)
+    assert (larger["p"], larger["status"]) == (None, "not identified")
+
+
+def test_runs_that_found_no_minimum_do_not_bend_the_law(tmp_path):
+    path = save(tmp_path / "runs.csv", grid("finetuning"))
+    header, *lines = path.read_text().splitlines()
+    unfinished = [f"{size},3e7,0,0,9,{why}" for size in SIZES for why in ("not reached", "At start")]
+    path.write_text("\n".join([f"{header},minimum", *(f"{line},found" for line in lines), *unfinished]))
+    table = read_runs(path, "finetuning", {})
+    assert len(table.runs) == 16 and len(table.warnings) == 1
+    fit = fit_law("finetuning", table.runs, resamples=0)
+    assert fit.coefficients() == pytest.approx(PLANTED["finetuning"], rel=1e-3)
+    assert len(read_runs(path, "finetuning", {}, ["minimum=found", "minimum=not reached"]).runs) == 20
 
 
 @pytest.mark.parametrize(
