@@ -69,6 +69,12 @@ SMALL_RECIPES = {  # those that keep their own clock
 }
 
 
+def find_page(name):
+    """Return the manual's one page of this name, in whichever folder of docs/ it is."""
+    (page,) = (ROOT / "docs").rglob(name)
+    return page
+
+
 def blocks(page):
     """Return a page's fenced blocks as (language, text)."""
     return re.findall(r"```(\w*)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
@@ -178,7 +184,7 @@ def write_files(folder):
     (folder / "webquestions_train.json").write_text(json.dumps(pairs[:22]))
     (folder / "entity_questions_P36.json").write_text(json.dumps(pairs))
     (folder / "my-passages.txt").write_text(FACTS[0].passage)
-    example = yaml.safe_load(blocks(ROOT / "docs/config.md")[0][1])
+    example = yaml.safe_load(blocks(find_page("config.md"))[0][1])
     (folder / "run.yaml").write_text(yaml.safe_dump(small_run(example)))
     _write_released_logs(folder)
 

@@ -310,9 +310,7 @@ def _stream_chart(outcome: Outcome) -> Chart | None:
         drops = np.append(0, _em_drops(outcome, stream["right"]))
         dash = "-" if method in METHODS else "--"  # the baselines are dashed
         lines.append(Line(method, np.arange(len(drops)), drops, dash=dash, **style[method]))
-    return Chart(
-        {"A stream of corrections, by what is replayed": lines}, "errors corrected", "EM drop", percent=True
-    )
+    return Chart({"A stream, by what is replayed": lines}, "errors corrected", "EM drop", percent=True)
 
 
 # Files

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
 
@@ -261,6 +262,10 @@ def _retention_chart(methods: list[Row]) -> Chart | None:
 
 def _curves_chart(methods: list[Row], curves: dict[str, Curve]) -> Chart:
     style = styles(curves)
+    for name, dash in zip(
+        style, cycle(("-", "--", ":", "-."))
+    ):  # with many methods, colours alone are too alike
+        style[name]["dash"] = dash
     first_stages: dict[str, Line] = {}  # by unit
     later_stages = []
     for method in methods:
