@@ -278,12 +278,9 @@ def _curves_chart(methods: list[Row], curves: dict[str, Curve]) -> Chart:
         # Start these together, since stage 1 differs in length between methods.
         later, since = steps >= stage_ends[0], steps - stage_ends[0]
         later_stages.append(Line(name, since[later], logprob[later], **style[name]))
-        ends = np.isin(steps, stage_ends[1:-1])
-        if ends.any():
-            colour = style[name]["colour"]
-            later_stages.append(
-                Line(name, since[ends], logprob[ends], colour, marker="|", dash="", role="end of a stage")
-            )
+        colour, height = style[name]["colour"], [logprob[later].min(), logprob[later].max()]
+        for end in np.subtract(stage_ends[1:-1], stage_ends[0]):
+            later_stages.append(Line(name, [end, end], height, colour, dash=":", role="end of a stage"))
     panels = {"Stage 1": list(first_stages.values()), "After stage 1": later_stages}
     return Chart(panels, "steps", "log probability (nats per token)")
 
