@@ -192,7 +192,7 @@ class _RowReader:
             separators = "|" if role == "paraphrases" or singular else SEPARATORS
             listed = cell_texts(value, where, separators)
             one_text = separators == "|" or column in self.separated or value == target
-            if listed == [value] and "," in value and not one_text:
+            if listed == [value] and "," in listed[0] and not one_text:
                 listed = cell_texts(value, where, ",")
                 if not target or not spelled_choices(target, listed):
                     raise InputError(

@@ -72,7 +72,7 @@ class GreedyDecoder:
         if self._shared:
             distinct = distinct[collectives.rank() :: collectives.world_size()]
         sizes = [len(prompt) + max(limits[n] for n in numbers_of[prompt]) for prompt in distinct]
-        replies = {}
+        replies: dict[int, list[int]] = {}
         with inference(self._model):
             for part in _batches(sizes, self._batch_tokens):
                 batch = [_Sequence(n, list(prompt)) for prompt in distinct[part] for n in numbers_of[prompt]]

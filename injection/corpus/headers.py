@@ -38,7 +38,7 @@ class Header(NamedTuple):
     writer: str
     dtype: np.dtype
     size: int  # in bytes, before the first id
-    count: int  # of the ids
+    tokens: int
 
 
 def read_header(path: Path, head: bytes) -> Header | None:
@@ -46,7 +46,7 @@ def read_header(path: Path, head: bytes) -> Header | None:
     header = _llmc(path, head) or _litgpt(path, head) or _litdata(path, head) or _datatrove(path)
     if header is None:
         return None
-    size, expected = path.stat().st_size, header.size + header.count * header.dtype.itemsize
+    size, expected = path.stat().st_size, header.size + header.tokens * header.dtype.itemsize
     if size != expected:
         raise InputError(
             f"{path} has {size:,} bytes, but {header.writer} describes {expected:,}. "

@@ -98,7 +98,7 @@ def open_token_file(path: Path, dtype: str | None) -> TokenFile:
     elif head.startswith(b"\x93NUMPY"):
         opened = _open_numpy(path)
     elif header := read_header(path, head):
-        opened = TokenFile(path, header.dtype, header.count, header.size)
+        opened = TokenFile(path, header.dtype, header.tokens, header.size)
     else:
         check_flat(path, head, dtype)
         if path.suffix.lower() == ".bin" and not dtype:

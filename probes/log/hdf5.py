@@ -41,7 +41,7 @@ def read_hdf5(
         if "replies/steps" in names:
             replies = _replies(log, steps, len(probes))
             assert replies.answerable is not None
-            unanswerable = unanswerable_warning(probes, replies.answerable.all(0))
+            unanswerable = unanswerable_warning(probes, np.all(replies.answerable, axis=0))
             if unanswerable:
                 warnings.append(unanswerable)
         return ProbeLog(

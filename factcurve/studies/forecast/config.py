@@ -1,4 +1,4 @@
-"""The settings of `factcurve study forecast`. docs/forecast.md describes each key."""
+"""The settings of `factcurve study forecast`. docs/studies/forecast.md describes each key."""
 
 from typing import Annotated, Literal, Self, get_args
 

@@ -1,4 +1,4 @@
-"""The settings of `factcurve study forgetting`. docs/forgetting.md describes each key."""
+"""The settings of `factcurve study forgetting`. docs/studies/forgetting.md describes each key."""
 
 import itertools
 from typing import Annotated, Literal, NamedTuple, Self

@@ -1,4 +1,4 @@
-"""The settings of `factcurve study memorize`. docs/memorize.md describes each key."""
+"""The settings of `factcurve study memorize`. docs/studies/memorize.md describes each key."""
 
 from typing import Annotated, Literal, Self
 

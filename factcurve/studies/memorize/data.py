@@ -26,6 +26,7 @@ class Item(NamedTuple):
 
     example: Example
     probes: tuple[tuple[str, Example], ...] = ()
+    fact: int | None = None  # its fact's number, where a source has several examples of one fact
 
 
 def candidates(data: Data, seed: int) -> Iterable[Item]:
@@ -36,7 +37,7 @@ def candidates(data: Data, seed: int) -> Iterable[Item]:
         return [Item(example) for example in read_examples(data.file)]
     if data.source == "facts":
         facts = load_facts(data.path) if data.path else template_facts(data.skip + needed, seed)
-        return [item for fact in facts for item in _fact_items(fact)][data.skip :]
+        return [item for number, fact in enumerate(facts) for item in _fact_items(fact, number)][data.skip :]
     make = {"key-value": _key_values, "dates": _dates, "arithmetic": _sums}[data.source]
     return itertools.islice(make(rng), 100 + 10 * needed)
 
@@ -72,14 +73,14 @@ def _sums(rng: random.Random) -> Iterator[Item]:
         yield Item(Example(f"Question: What is the sum of {a}, {b} and {c}?\nAnswer:", answer))
 
 
-def _fact_items(fact: Fact) -> Iterator[Item]:
+def _fact_items(fact: Fact, number: int) -> Iterator[Item]:
     """Train on each memorization cloze. Composition and other kinds may need them all, so they go with the last."""
     for index, cloze in enumerate(fact.memorization):
         probes = [("semantic", Example(*other)) for other in fact.semantic[index : index + 1]]
         if index == len(fact.memorization) - 1:
             kinds = ("composition", *fact.other_kinds)
             probes += [(kind, Example(*other)) for kind in kinds for other in fact.clozes(kind)]
-        yield Item(Example(*cloze), tuple(probes))
+        yield Item(Example(*cloze), tuple(probes), number)
 
 
 def word_list(mixing: Mixing, tokenizer: Any) -> list[str]:

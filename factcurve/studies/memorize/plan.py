@@ -34,7 +34,7 @@ class Unit:
     treatment: Treatment
     parent: "Unit | None"
     items: list[Item]
-    held_out: list[Example]  # of the same source, and not trained on
+    held_out_items: list[Item]  # of the same source, and not trained on
     known: int  # examples left out because the model could answer them before any training
     replayed: list[tuple[int | None, Example]] = field(default_factory=list)  # with its number in stage 1
     mixed: list[Example] = field(default_factory=list)
@@ -42,6 +42,10 @@ class Unit:
     @property
     def examples(self) -> list[Example]:
         return [item.example for item in self.items]
+
+    @property
+    def held_out(self) -> list[Example]:
+        return [item.example for item in self.held_out_items]
 
     @property
     def history(self) -> list["Unit"]:
@@ -52,7 +56,7 @@ def plan_units(config: MemorizeConfig, folder: StudyFolder, model: Any, tokenize
     """Return each method's last unit, by the method's name. `model` is the one that the study starts from."""
     units: dict[str, Unit] = {}
     last: dict[str, Unit] = {}
-    chosen: dict[str, tuple[list[Item], list[Example], int]] = {}
+    chosen: dict[str, tuple[list[Item], list[Item], int]] = {}
     for method in config.methods:
         parent: Unit | None = None
         treatments = config.treatments(method)
@@ -82,7 +86,7 @@ def plan_units(config: MemorizeConfig, folder: StudyFolder, model: Any, tokenize
 
 def _choose(
     data: Data, stage: int, earlier: set[str], seed: int, model: Any, tokenizer: Any
-) -> tuple[list[Item], list[Example], int]:
+) -> tuple[list[Item], list[Item], int]:
     """Return the first `count` examples that no earlier stage has and the model does not know.
 
     With them come the next `held_out` such examples, and the number that the model knew.
@@ -120,7 +124,7 @@ def _choose(
     logger.info(
         f"Stage {stage}: {count} examples from {where}, after leaving out {known} that the model knows."
     )
-    return kept[:count], [item.example for item in kept[count:]], known
+    return kept[:count], kept[count:], known
 
 
 def _add_rows(

@@ -1,4 +1,4 @@
-"""The settings of `factcurve study select`. docs/select.md describes each key."""
+"""The settings of `factcurve study select`. docs/studies/select.md describes each key."""
 
 from typing import Annotated, Literal, Self, get_args
 

@@ -47,7 +47,9 @@ class Evaluator:
 
     def __init__(self, config: SelectConfig, tokenizer: Any) -> None:
         if config.evaluate is None:
-            raise InputError("--evaluate needs an `evaluate` section in the settings; see docs/select.md")
+            raise InputError(
+                "--evaluate needs an `evaluate` section in the settings; see docs/studies/select.md"
+            )
         self.config, self.settings, self.tokenizer = config, config.evaluate, tokenizer
         architecture = resolve_model(config.model).architecture()
         self._vocabulary = architecture.vocab_size

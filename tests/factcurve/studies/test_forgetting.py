@@ -147,12 +147,13 @@ def test_rewarming_moves_the_base_loss_alone_and_a_short_run_says_so(study, tmp_
 
 
 def test_the_findings_say_which_base_loss_and_which_runs_they_rest_on():
-    same = {"model": "m", "base_loss": 3.25, "checkpoint_loss": 3.0}
+    same = {"model": "m", "base_loss": 3.25, "checkpoint_loss": 3.0, "minimum": "found"}
     keys = ("tokens", "p", "anchor", "forgetting", "prevented")
     cells = [
         (1000, 0, 0, 1, None),
         (1000, 0.01, 0, 0.8, 0.2),
         (1000, 0, 1, 0.9, 0.1),
+        (4000, 0, 0, 1, None),
         (4000, 0.01, 0, 0.5, 0.6),
     ]
     rows = [same | dict(zip(keys, cell, strict=True)) for cell in cells]

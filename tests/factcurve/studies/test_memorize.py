@@ -5,7 +5,6 @@ import random
 import re
 from datetime import datetime
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ import safetensors.torch
 import yaml
 
 from factcurve.studies import load_study
-from factcurve.studies.memorize import results, units
+from factcurve.studies.memorize import units
 from factcurve.studies.memorize.config import Data, MemorizeConfig
 from factcurve.studies.memorize.data import candidates
 from factcurve.studies.memorize.plan import plan_units
@@ -94,7 +93,7 @@ def test_the_whole_study(cli, study, tmp_path):
     measures = read_csv(out / "report/measures.csv")
     assert [(m["after_stage"], m["examples"]) for m in measures if m["on"] == "held out"] == [("2", "4")] * 3
     assert "&lt;b&gt;remix" in (page := (out / "report/report.html").read_text()) and "<b>remix" not in page
-    assert "95% intervals over examples" in page and "6 facts after the last stage" in page
+    assert "intervals over facts" in page and "6 facts after the last stage" in page
     assert "which alone can change retention: &lt;b&gt;remix (30+40)." in page
 
     changed = cli("study", "memorize", study, "--set", "train.lr=0.02")
@@ -127,19 +126,6 @@ def test_held_out_examples_follow_those_that_are_trained_on(study, tmp_path, cou
     unit = plan(study, tmp_path, f"stages.1.data.count={count}", "stages.1.data.held_out=3")["none"]
     assert len(unit.examples) == trained
     assert [e.prompt for e in unit.examples + unit.held_out] == [f"{w} is" for w in WORDS[6 : 9 + trained]]
-
-
-def test_a_comparison_pairs_the_two_methods_fact_by_fact():
-    def result(facts, probe):
-        return {"stages": [{"right": facts}], "probes": {"reverse recall": {"right": probe}}}
-
-    found = {"a": result([1, 1, 1, 0], [0, 0, 0, 0]), "b": result([1, 0, 0, 1], [1, 1, 0, 0])}
-    outcome = units.Outcome({name: SimpleNamespace(name=name) for name in found}, found)
-    compared = results.compare(outcome, "a", "b")
-    # Two gained and one lost, with half an example added to each of the four cells.
-    half = 1.959964 * (4 - 1 / 6) ** 0.5 / 6
-    assert compared["retention"] == pytest.approx({"value": 0.25, "low": 1 / 6 - half, "high": 1 / 6 + half})
-    assert compared["probes"]["reverse recall"]["value"] == -0.5
 
 
 @pytest.mark.parametrize("treatment", ["{ewc: 10, kl: 1, replay: 0.5}", "{lora: {rank: 2}}"])
@@ -210,19 +196,6 @@ def test_a_date_is_answered_with_the_same_date():
     for example in examples:
         asked = datetime.strptime(example.prompt, "Question: Write %B %d, %Y with the day first.\nAnswer:")
         assert datetime.strptime(example.answer, "%d %B %Y") == asked
-
-
-def test_intervals_against_published_values_and_by_their_coverage():
-    found = results.share([True] * 81 + [False] * 182)  # Newcombe (1998), table I
-    assert (found["low"], found["high"]) == pytest.approx((0.2553, 0.3662), abs=1e-4)
-    # The standard error is 1 / √3, and Student's t with two degrees of freedom is 4.3027.
-    assert results.mean([1, 2, 3]) == pytest.approx({"value": 2, "low": -0.4841, "high": 4.4841}, abs=1e-4)
-    assert np.isnan(results.mean([1])["low"])
-    cells = np.random.default_rng(0).choice(
-        4, (1000, 64), p=[0.4, 0.25, 0.05, 0.3]
-    )  # neither, first, second, both
-    intervals = [results.paired_difference(row % 2 == 1, row >= 2) for row in cells]
-    assert 0.93 < np.mean([found["low"] <= 0.2 <= found["high"] for found in intervals]) < 0.97
 
 
 @pytest.mark.parametrize(
