@@ -3,10 +3,12 @@
 from analysis.report import figures
 from analysis.report.builders import write_report
 from analysis.report.frames import to_frames
+from analysis.result import analyze
 from analysis.stats.comparison import Comparison, compare
 from analysis.stats.estimates import Estimate
+from analysis.stats.replies import example_replies
 from analysis.stats.results import Group
-from analysis.stats.run import Analysis, analyze
+from analysis.stats.run import Analysis
 from analysis.stats.settings import Settings
 from analysis.threshold.answers import Thresholds, find_thresholds
 
@@ -19,6 +21,7 @@ __all__ = [
     "Thresholds",
     "analyze",
     "compare",
+    "example_replies",
     "figures",
     "find_thresholds",
     "to_frames",

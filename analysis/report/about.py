@@ -9,20 +9,27 @@ from analysis.stats.run import Analysis
 from probes.log.types import Arm, ProbeLog, regime_named
 
 
-def schedule_lines(log: ProbeLog) -> list[str]:
+def arm_schedules(log: ProbeLog) -> dict[str, str]:
     steps: dict[int, Counter[int]] = defaultdict(Counter)  # by fact, then step: the copies
     for injection in log.injections:
         steps[injection.fact][injection.step] += 1
-    return [f"{arm.name}: {counted(len(arm.facts), 'fact')}, {_timing(arm, steps)}" for arm in log.arms]
+    copies = log.meta.get("copies") or {}
+    return {
+        arm.name: f"{counted(len(arm.facts), 'fact')}, {_timing(arm, steps, copies.get(arm.name))}"
+        for arm in log.arms
+    }
 
 
 def _most(counts: set[int]) -> str:
     return f"{'up to ' * (len(counts) > 1)}{max(counts)}"
 
 
-def _timing(arm: Arm, steps: dict[int, Counter[int]]) -> str:
+def _timing(arm: Arm, steps: dict[int, Counter[int]], in_data: float | None) -> str:
     regime = regime_named(arm.regime)
     if not (shown := [steps[fact] for fact in arm.facts if fact in steps]):
+        if regime.taught and not regime.injected:
+            each = f", with {counted(in_data, 'copy', 'copies')} each" if in_data else ""
+            return f"in the training data at unknown steps{each}"
         return "never injected" if regime.injected or regime.is_control else "only watched"
     times, copies = set(map(len, shown)), {n for own in shown for n in own.values()}
     count = "once" if max(times) == 1 else f"{_most(times)} times"
@@ -35,15 +42,15 @@ def _timing(arm: Arm, steps: dict[int, Counter[int]]) -> str:
     return f"{which} shown {count}{regime.wording}{every}, {when}{at_once}"
 
 
-def _rate(log: ProbeLog) -> str | None:
+def learning_rate(log: ProbeLog, configured: bool = True) -> str | None:
     if rates := [rate for rate in log.train.get("lr", ()) if not math.isnan(rate)]:  # a trainer may give none
         low, high = f"{min(rates):.3g}", f"{max(rates):.3g}"
         return low if low == high else f"between {low} and {high}"
     rate = ((log.meta.get("config") or {}).get("train") or {}).get("lr")
-    return None if rate is None else f"{rate:.3g}"
+    return None if rate is None or not configured else f"{rate:.3g}"
 
 
-def _batch(result: Analysis) -> str | None:
+def batch(result: Analysis) -> str | None:
     meta = result.meta
     if changes := meta.get("tokens_per_step_changes"):
         return ", then ".join(f"{size:,} tokens per step from step {step:,}" for step, size in changes)
@@ -51,22 +58,22 @@ def _batch(result: Analysis) -> str | None:
         return None
     rows, length = meta.get("batch_size"), meta.get("seq_len")
     return f"{tokens:,} tokens per step" + (
-        f", in {counted(rows, 'row')} of {length:,}" if rows and length else ""
+        f" ({counted(rows, 'row')} of {length:,})" if rows and length else ""
     )
 
 
 def about_run(result: Analysis) -> dict[str, str]:
     if (log := result.log) is None:
         return {}
-    meta, lines = log.meta, schedule_lines(log)
+    meta, lines = log.meta, [f"{name}: {text}" for name, text in arm_schedules(log).items()]
     size = meta.get("parameters") and f"{amount(meta['parameters'])} parameters"
     branch, scored = meta.get("branch"), counted(len(log.steps), "checkpoint" if "trace" in meta else "step")
     codes = {warning.code for warning in result.warnings}
     about = {
         "model": ", ".join(str(part) for part in (meta.get("model"), meta.get("revision"), size) if part),
         "branch": branch and f"goes on from {branch['run']} at step {branch['step']:,}",
-        "learning rate": _rate(log),
-        "batch, assumed" if "assumed-batch" in codes else "batch": _batch(result),
+        "learning rate": learning_rate(log),
+        "batch, assumed" if "assumed-batch" in codes else "batch": batch(result),
         "scored": f"{counted(len(log.probes), 'probe')} at {scored}, from step {log.steps[0]:,} to {log.steps[-1]:,}",
         "schedule, assumed" if "assumed-schedule" in codes else "schedule": "\n".join(lines),
     }

@@ -13,6 +13,7 @@ from analysis.report.about import about_run
 from analysis.report.charts import MANY_ARMS, run_plots, sweep_plot
 from analysis.report.files import check_folder, figure_files, save_report
 from analysis.report.findings import caveats, run_findings
+from analysis.report.methods import comparison_methods, methods_paragraph, threshold_methods
 from analysis.report.published import published_tables
 from analysis.report.thresholds import PREDICTIONS, threshold_findings, threshold_tables, thresholds_object
 from analysis.report.types import Extras, Plot, Report, Table
@@ -68,13 +69,15 @@ def run_report(
     ):
         unmet.append("No weight decay is drawn: it needs the run's config and learning rates in the log.")
     findings, sections = run_findings(result), tables.sections(result)
+    methods = methods_paragraph(result)
     beside, strata = published_tables(result) if published else [], tables.split_tables(result)
 
     def extras() -> Extras:
         from analysis.report.facts_table import facts_table
 
         found = thresholds
-        if not found and 0 < len(result.arms) <= MANY_ARMS and not result.measure.is_share:
+        injected = any(group.injected for group in result.groups) and not result.settings.between
+        if not found and injected and len(result.arms) <= MANY_ARMS and not result.measure.is_share:
             found = find_thresholds(for_knowledge(result))
         page: dict[str, Sequence[Table | str]] = {
             name: _with_rows(own)
@@ -89,7 +92,7 @@ def run_report(
             ]
         facts = None
         if prepared := result.prepared:
-            facts = facts_table(prepared.log, prepared.scores[result.measure], Scale.of(result))
+            facts = facts_table(prepared, Scale.of(result))
         plots = run_plots(result, found, weight_decay)
         return Extras(page, plots, export.csv_tables(result), facts, evidence_table(result))
 
@@ -98,11 +101,16 @@ def run_report(
         for key, value in result.meta.items()
         if key not in ("warnings", "warning_codes", "corpus_stretches")
     }
-    asked = [*(sections["Doses"][:1] if result.level is not None else []), *beside, *strata]
+    asked = [
+        *sections["Updates"][:1],
+        *(sections["Doses"][:1] if result.level is not None else []),
+        *beside,
+        *strata,
+    ]
     return Report(
         "Learning and forgetting",
         result.source,
-        data={"findings": findings} | export.analysis_object(result),
+        data={"findings": findings, "methods": methods} | export.analysis_object(result),
         tables=_shown([tables.headline_table(result), *asked], sections, details),
         findings=findings,
         warnings=_unsaid([*result.warnings, *unmet], findings),
@@ -110,7 +118,8 @@ def run_report(
         settings=meta | export.settings_object(result),
         about=about_run(result),
         glossary=GLOSSARY,
-        verdicts=verdict_grid({"": result.verdicts}),
+        verdicts=verdict_grid({"": result.verdicts}, Scale.of(result)),
+        methods=methods,
     )
 
 
@@ -122,6 +131,7 @@ def threshold_report(result: Analysis, thresholds: Thresholds, details: bool = F
     report, scale = run_report(result, thresholds), Scale.of(result)
     findings, answer = threshold_findings(thresholds, scale)
     findings += caveats(thresholds.warnings)
+    methods = f"{report.methods} {threshold_methods(thresholds)}"
     found = threshold_tables(thresholds, scale)
     first = [t for t in found if t.name == f"threshold-{answer}" or t.title == PREDICTIONS]
     in_order = [*first, *(table for table in found if table not in first)]
@@ -144,12 +154,13 @@ def threshold_report(result: Analysis, thresholds: Thresholds, details: bool = F
     return replace(
         report,
         source=thresholds.source,
-        data={"findings": findings} | thresholds_object(thresholds, scale),
+        data={"findings": findings, "methods": methods} | thresholds_object(thresholds, scale),
         tables=_shown(first, {"": found}, details),
         findings=findings,
         warnings=_unsaid([*thresholds.warnings, *thresholds.notes], findings),
         extras=extras,
-        verdicts=verdict_grid({"": thresholds.verdicts}),
+        verdicts=verdict_grid({"": thresholds.verdicts}, scale),
+        methods=methods,
     )
 
 
@@ -166,12 +177,13 @@ def comparison_report(found: Comparison, unit: str = "steps", details: bool = Fa
         Plot("comparison", "The runs side by side, net of drift and noise, with 95% intervals.", draw),
         Plot("comparison-uncorrected", "The runs by the definitions of Chang et al.", partial(draw, False)),
     ]
+    methods = comparison_methods(found)
     abouts = [about_run(result) for result in results]
     return Report(
         "Runs side by side",
         "; ".join(f"{setup.label} is {', '.join(setup.sources)}" for setup in found.setups),
-        data={"findings": findings} | comparison.comparison_object(found),
-        tables=_shown(sections["Runs"][:2], sections, details),
+        data={"findings": findings, "methods": methods} | comparison.comparison_object(found),
+        tables=_shown(sections.get("Pooled seeds") or sections["Runs"][:2], sections, details),
         findings=findings,
         warnings=_unsaid(found.warnings, findings),
         extras=lambda: Extras(sections, plots, comparison.comparison_csv(found)),
@@ -179,5 +191,6 @@ def comparison_report(found: Comparison, unit: str = "steps", details: bool = Fa
         page=_COMPARISON_PAGE,
         about={key: text for key, text in abouts[0].items() if all(one.get(key) == text for one in abouts)},
         glossary=GLOSSARY,
-        verdicts=verdict_grid(found.verdicts),
+        verdicts=verdict_grid(found.verdicts, Scale.of(results[0])),
+        methods=methods,
     )

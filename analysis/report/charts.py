@@ -87,6 +87,13 @@ def _against_steps(
                 Line(arm, x, [low - gap * row] * len(x), colour, marker="|", dash="", role="injections")
             )
     floor = low - gap * sum(bool(steps[arm]) for arm in result.arms)
+    marks = [("first and last step of the span", step, ":") for step in result.settings.between or ()]
+    if branch := log.meta.get("branch"):
+        marks.append(("this stage begins", branch["step"], "--"))
+    for own in panels.values():
+        own += [
+            Line("", [x, x], [floor, high], GREY, marker="|", dash=dash, role=role) for role, x, dash in marks
+        ]
     return Chart(_thinned_out(panels), "step", y_label, percent=shares, limits=(floor, high))
 
 
@@ -103,7 +110,8 @@ def levels(result: Analysis, measure: Measure) -> Chart | None:
     marks: Panels = defaultdict(list)
     chances: dict[str, dict[float, Line]] = defaultdict(dict)
     looks, scale = _arm_styles(result), Scale.of(result, measure)
-    for curve in (curve for curve in result.curves if curve.group.measure is measure):
+    every = (*result.curves, *result.leakage_curves)
+    for curve in (curve for curve in every if curve.group.measure is measure):
         group = curve.group
         look = looks[group.arm] | ({} if len(curve.steps) > 1 else {"dash": "", "marker": "o"})
         panels[group.kind].append(_band(group.arm, curve.steps, curve.level, **look))
@@ -120,7 +128,7 @@ def levels(result: Analysis, measure: Measure) -> Chart | None:
 def gain(result: Analysis, measure: Measure) -> Chart | None:
     panels: Panels = defaultdict(list)
     looks, scale = _arm_styles(result), Scale.of(result, measure)
-    own = [curve for curve in result.curves if curve.group.measure is measure and curve.group.injected]
+    own = [curve for curve in result.curves if curve.group.measure is measure and curve.group.taught]
     net = any(curve.gain for curve in own)
     for curve in own:
         group, band = curve.group, curve.gain if net else curve.change
@@ -129,6 +137,21 @@ def gain(result: Analysis, measure: Measure) -> Chart | None:
             panels[group.kind] += _peak_mark(group, "peak_gain", looks[group.arm]["colour"])
     label = f"{'net gain' if net else 'change'} in {scale.level_label}"
     return _against_steps(result, panels, label, scale.is_share, [0]) if panels else None
+
+
+def lead(result: Analysis) -> Chart | None:
+    panels: Panels = defaultdict(list)
+    looks = _arm_styles(result)
+    for update in result.updates:
+        # An arm that replaces facts of several others has a panel for each.
+        several = len({other.replaces for other in result.updates if other.arm == update.arm}) > 1
+        title = f"{update.kind}, against {update.replaces}" if several else update.kind
+        panels[title].append(_band(update.arm, update.steps, update.curve, **looks[update.arm]))
+    return _against_steps(result, panels, "lead of the new answer (nats)", False, [0]) if panels else None
+
+
+def leakage(result: Analysis) -> Chart | None:
+    return levels(result, result.leakage[0].measure) if result.leakage else None
 
 
 def forest(
@@ -152,7 +175,7 @@ def forest(
 def final_gain(result: Analysis) -> Chart | None:
     scale = Scale.of(result)
     cells = ((group.kind, group.arm, "", group.final_gain) for group in result.groups)
-    return forest(cells, f"final gain in {scale.level_label}, net of controls", scale.is_share)
+    return forest(cells, f"{scale.final_gain} in {scale.level_label}, net of controls", scale.is_share)
 
 
 def effectivity(result: Analysis) -> Chart | None:
@@ -300,7 +323,7 @@ def measurements(result: Analysis) -> Chart | None:
 
 
 def run_plots(result: Analysis, found: Thresholds | None, weight_decay: bool) -> list[Plot]:
-    """The first shows the verdicts' evidence."""
+    """The first shows the verdicts' evidence, or the lead where facts are replaced."""
     measure = result.measure
     other = LOGPROB if measure is ACCURACY else measure  # accuracy's levels have a figure of their own
     few = len(result.arms) <= len(PALETTE)
@@ -318,12 +341,20 @@ def run_plots(result: Analysis, found: Thresholds | None, weight_decay: bool) ->
             f"The mean change in {measure.label} since the first step. {bands}",
             partial(gain, result, measure),
         ),
+        "lead": (
+            f"The new answer's log probability minus the old one's, after the same input. {bands}",
+            partial(lead, result),
+        ),
+        "leakage": (
+            f"The share of untaught facts' probes that get a taught fact's answer instead of their own. {bands}",
+            partial(leakage, result),
+        ),
         "doses": (
             "The final value against the copies of each fact, with 95% intervals and a fitted rising curve.",
             partial(doses, result),
         ),
         "final-gain": (
-            "The gain at the last step, with 95% intervals.",
+            f"The {Scale.of(result).final_gain}, with 95% intervals.",
             lambda: None if few else final_gain(result),
         ),
         "levels": (
@@ -351,6 +382,8 @@ def run_plots(result: Analysis, found: Thresholds | None, weight_decay: bool) ->
     if result.verdicts:
         shown = result.verdicts[0].shown.measure
         first = shown.name if shown.name in plots else "gain"
+    if result.updates:
+        first = "lead"
     # With many arms these are slow to draw, and too crowded to read.
     crowded = {SPECIFIC.name, "levels", "effectivity", "encounters", "retainability"}
     left_out = crowded if len(result.arms) > MANY_ARMS else set()

@@ -3,15 +3,32 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from analysis.report.charts import forest
 from analysis.report.export import FORMAT_VERSION, contrast_rows, flat, flat_fields, plain, warnings_object
-from analysis.report.findings import caveats
-from analysis.report.tables import SIDES, contrast_table, filled, lost_table, marked, names, ranking_table
+from analysis.report.findings import arms_differ, caveats, run_findings
+from analysis.report.tables import (
+    SIDES,
+    contrast_table,
+    headline_table,
+    lost_table,
+    marked,
+    names,
+    ranking_table,
+)
 from analysis.report.types import Chart, Row, Table
+from analysis.report.updates import (
+    leakage_findings,
+    leakage_rows,
+    leakage_table,
+    update_findings,
+    update_rows,
+    update_tables,
+)
 from analysis.report.verdicts import verdict_rows
-from analysis.report.wording import NONE, Scale, amount, interval, listed
+from analysis.report.wording import NONE, Scale, amount, filled, interval, listed
 from analysis.stats.comparison import Comparison
 from analysis.stats.estimates import Estimate
 from analysis.stats.results import CONTRASTED, ESTIMATORS, GAINS, Group
@@ -39,14 +56,14 @@ def _labelled_groups(found: Comparison) -> list[tuple[str, Group]]:
 def _clear_differences(found: Comparison, scale: Scale) -> Iterator[str]:
     """One sentence for each pair and way of differing, with every group in which it is clear."""
     places = defaultdict(list)
-    for label, item in found.clear_differences:
+    for item in (item for label, item in found.clear_differences if label is None):
         metric, below = item.metric.removeprefix("corrected_"), item.difference.value < 0
         gap = item.difference.scaled(-1 if below else 1)
         size = interval(gap) if metric == "decay_constant" else scale.said(gap)
-        opening = f"Within '{label}', '{item.first}'" if label else f"'{item.first}'"
-        places[f"{opening} {VERBS[metric][below]} '{item.second}'"].append(f"on {item.within} by {size}")
+        verb = VERBS["change" if scale.between else metric][below]
+        places[f"'{item.first}' {verb} '{item.second}'"].append(f"on {item.within} by {size}")
     for claim, own in places.items():
-        yield f"{claim} in {scale.name}: {'; '.join(own)}."
+        yield f"{claim} in {scale.name}{scale.over_span}: {'; '.join(own)}."
 
 
 def _watched(found: Comparison, scale: Scale) -> Iterator[str]:
@@ -58,19 +75,26 @@ def _watched(found: Comparison, scale: Scale) -> Iterator[str]:
         )
         verdict = "is clear" if found.test.sign(item.difference) else "could be chance"
         yield (
-            f"The {scale.name} of the watched facts ({item.within}) changes by {own} in '{item.first}', and by {base} "
-            f"in '{item.second}'. The difference, {scale.said(item.difference)}, {verdict}."
+            f"The {scale.name} of the watched facts ({item.within}) changes{scale.over_span} by {own} in "
+            f"'{item.first}', and by {base} in '{item.second}'. The difference, {scale.said(item.difference)}, "
+            f"{verdict}."
         )
 
 
 def comparison_findings(found: Comparison) -> list[str]:
     scale = Scale.of(found.results[0])
+    if len(found.setups) == len(found.pooled) == 1:
+        ((label, pooled),) = found.pooled.items()
+        return [
+            *run_findings(replace(pooled, warnings=found.warnings)),
+            f"'{label}' pools {len(pooled.seeds)} runs.",
+        ]
     sentences = list(_clear_differences(found, scale))
     if len(found.setups) > 1 and all(label for label, _ in found.clear_differences):
         compared = bool(found.contrasts or any(len(ranking.standings) > 1 for ranking in found.rankings))
         sentences.insert(
             0,
-            f"The runs do not clearly differ in {scale.name}."
+            f"The runs do not clearly differ in {scale.name}{scale.over_span}."
             if compared
             else "The runs share no group to compare.",
         )
@@ -79,7 +103,15 @@ def comparison_findings(found: Comparison) -> list[str]:
         sentences.append(f"What sets the runs apart: {listed(list(found.differences), 6)}.")
     for setup in found.setups:
         if len(setup.sources) > 1:
-            sentences.append(f"'{setup.label}' pools {len(setup.sources)} runs.")
+            own = []
+            if pooled := found.pooled.get(setup.label):
+                own = [
+                    run_findings(pooled)[0],
+                    *update_findings(pooled),
+                    *arms_differ(pooled),
+                    *leakage_findings(pooled),
+                ]
+            sentences.append(" ".join([f"'{setup.label}' pools {len(setup.sources)} runs.", *own]))
     return [*sentences, *caveats(found.warnings)] or ["There is only one run, and so nothing to compare."]
 
 
@@ -124,7 +156,7 @@ def _sources_table(found: Comparison) -> Table:
 
 def _metrics_table(groups: list[tuple[str, Group]], scale: Scale, side: str, unit: str) -> Table:
     prefix = ESTIMATORS[side]
-    shown = {"final_gain": "final gain", "corrected_effectivity": "effectivity"}
+    shown = {"final_gain": scale.final_gain, "corrected_effectivity": "effectivity"}
     if not prefix:
         shown = {"change": "change", "effectivity": "effectivity", "control_effectivity": "controls"}
     shown[f"{prefix}decay_constant"] = "decay constant"
@@ -161,7 +193,15 @@ def comparison_tables(found: Comparison, unit: str) -> dict[str, list[Table]]:
             contrast_table(own, scale, f"Within '{label}', over its seeds", side, f"within-{number}")
             for side in sides
         ]
+    seeds = []
+    if len(found.setups) == len(found.pooled) == 1:
+        pooled = found.pooled[first]
+        seeds = [headline_table(pooled), *update_tables(pooled)]
+        if any(pooled.test.above(group.get("change")) for group in pooled.leakage):
+            seeds.append(leakage_table(pooled))
     return {
+        # They share a folder with the tables of a run, so they take other names.
+        "Pooled seeds": [table._replace(name=f"comparison-{table.name}") for table in seeds],
         "Runs": [
             runs_table(found, scale),
             _sources_table(found),
@@ -177,7 +217,7 @@ def comparison_tables(found: Comparison, unit: str) -> dict[str, list[Table]]:
 
 def comparison_chart(found: Comparison, corrected: bool = True) -> Chart | None:
     scale, prefix = Scale.of(found.results[0]), "corrected_" if corrected else ""
-    titles = {"final_gain": "final gain"} if corrected else {"change": "change"}
+    titles = {"final_gain": scale.final_gain} if corrected else {"change": "change"}
     titles |= {f"{prefix}effectivity": "effectivity", f"{prefix}decay_constant": "decay constant"}
     cells = (
         (title, f"{group.arm}, {group.kind}", label, group.get(metric))
@@ -222,15 +262,30 @@ def comparison_csv(found: Comparison) -> dict[str, list[Row]]:
     return {"comparison": rows, "differences": between + _inner_rows(found)}
 
 
+def _clear_rows(found: Comparison) -> Iterator[Row]:
+    """Between the arms of a pooled run, a difference is in the verdicts' measure."""
+    for label, item in found.clear_differences:
+        measure = found.measure
+        if label is not None:
+            evidence = found.pooled[label].claims.evidence
+            measure = next(g.measure.name for g in evidence if (g.arm, g.kind) == (item.first, item.within))
+        yield {"label": label, "measure": measure} | contrast_rows([item])[0]
+
+
 def comparison_object(found: Comparison) -> Row:
     return plain(
         {
             "verdicts": [
                 {"label": label} | row for label, own in found.verdicts.items() for row in verdict_rows(own)
             ],
-            "clear_differences": [
-                {"label": label} | contrast_rows([item])[0] for label, item in found.clear_differences
+            "clear_differences": list(_clear_rows(found)),
+            "updates": [
+                {"label": label} | row for label, own in found.pooled.items() for row in update_rows(own)
             ],
+            "leakage": [
+                {"label": label} | row for label, own in found.pooled.items() for row in leakage_rows(own)
+            ],
+            "between": found.results[0].settings.between,
             "format_version": FORMAT_VERSION,
             "measure": found.measure,
             "unit": Scale.of(found.results[0]).unit,

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from analysis.report.types import Row
+from analysis.report.updates import lead_rows, leakage_rows, update_rows
 from analysis.report.verdicts import verdict_rows
 from analysis.stats.curves import fact_values
 from analysis.stats.estimates import Estimate
 from analysis.stats.results import ESTIMATORS, GAINS, METRICS, Contrast, Group, Metrics, table_rows
 from analysis.stats.run import Analysis
+from probes.answers import gives_answer
 from probes.choices import Choices
 from probes.log.notices import Notice
 
@@ -168,6 +170,8 @@ def analysis_object(result: Analysis) -> Row:
             "median_ranks": ranks,
             "held_out_loss": result.held_out_loss,
             "doses": doses,
+            "updates": update_rows(result),
+            "leakage": leakage_rows(result),
         }
     )
 
@@ -248,7 +252,7 @@ def probe_rows(result: Analysis) -> list[Row]:
 
 def _curve_rows(result: Analysis) -> Iterator[Row]:
     keys = ("value", "low", "high", "gain", "gain_low", "gain_high")
-    for curve in result.curves:
+    for curve in (*result.curves, *result.leakage_curves):
         names = {"arm": curve.group.arm, "kind": curve.group.kind, "measure": curve.group.measure.name}
         unknown = [np.full(len(curve.steps), np.nan)] * 3
         columns = [*vars(curve.level).values(), *(vars(curve.gain).values() if curve.gain else unknown)]
@@ -259,6 +263,19 @@ def _curve_rows(result: Analysis) -> Iterator[Row]:
                 **dict(zip(keys, values, strict=True)),
                 "chance": curve.group.chance,
             }
+
+
+def _reply_rows(result: Analysis) -> Iterator[Row]:
+    if result.log is None or result.log.replies is None:
+        return
+    log, (steps, texts) = result.log, result.log.replies
+    arms = {fact: arm.name for arm in log.arms for fact in arm.facts}
+    for probe, replies in zip(log.probes, texts.T.tolist(), strict=True):
+        names = {"fact": probe.fact, "kind": probe.kind, "index": probe.index, "arm": arms.get(probe.fact)}
+        names |= {"input": probe.input, "target": probe.target}
+        answered = {reply: gives_answer(reply, probe.answers) for reply in set(replies)}
+        for step, reply in zip(steps.tolist(), replies, strict=True):
+            yield names | {"step": step, "reply": reply, "answered": answered[reply]}
 
 
 def _measurement_rows(result: Analysis) -> Iterator[Row]:
@@ -289,6 +306,10 @@ def csv_tables(result: Analysis) -> dict[str, list[Row]]:
         "facts": fact_values(result.prepared) if result.prepared else [],
         "probes": probe_rows(result),
         "measurements": list(_measurement_rows(result)),
+        "replies": list(_reply_rows(result)),
+        "leakage": list(map(flat_fields, leakage_rows(result))),
+        "updates": list(map(flat_fields, update_rows(result))),
+        "leads": list(lead_rows(result)),
         "doses": list(_dose_rows(result)),
         "encounters": list(_encounter_rows(result)),
         "retainability": list(_retainability_rows(result)),

@@ -9,8 +9,10 @@ import numpy as np
 from analysis.report.page import rounded
 from analysis.report.palette import styles
 from analysis.report.types import Row
-from analysis.report.wording import Scale
+from analysis.report.wording import Scale, printable
+from analysis.stats.prepared import PreparedLog
 from fictional_knowledge.schema import kinds_in_order
+from probes.answers import gives_answer
 from probes.choices import UNSCORED, Choices
 from probes.log.types import ProbeLog
 
@@ -29,8 +31,21 @@ def _mean_of_probes(values: np.ndarray) -> np.ndarray:
     return np.ma.masked_invalid(values).mean(1).filled(np.nan)
 
 
-def facts_table(log: ProbeLog, values: np.ndarray, scale: Scale) -> Row:
-    """`values` is (rows, probes), in the measure of `scale`."""
+def _reply_changes(log: ProbeLog, column: int) -> list[tuple[int, str, bool]]:
+    """One probe's replies, as the step from which each was given, its text, and whether it is right."""
+    if log.replies is None:
+        return []
+    texts, answers = log.replies.texts[:, column].tolist(), log.probes[column].answers
+    return [
+        (int(log.replies.steps[row]), printable(text), gives_answer(text, answers))
+        for row, text in enumerate(texts)
+        if row == 0 or text != texts[row - 1]
+    ]
+
+
+def facts_table(prepared: PreparedLog, scale: Scale) -> Row:
+    log, values = prepared.log, prepared.scores[scale.measure]  # (rows, probes)
+    scored = prepared.index.row(prepared.design(scale.measure).index.steps)  # the rows that have this measure
     arms = {fact: arm.name for arm in log.arms for fact in arm.facts}
     kinds = kinds_in_order(probe.kind for probe in log.probes)
     injections = defaultdict(set)
@@ -40,7 +55,7 @@ def facts_table(log: ProbeLog, values: np.ndarray, scale: Scale) -> Row:
     for column, probe in enumerate(log.probes):
         columns[probe.fact][probe.kind].append(column)
     points = max(FEWEST_POINTS, CURVE_NUMBERS // max(1, sum(map(len, columns.values()))))
-    rows = np.unique(np.linspace(0, len(log.steps) - 1, points).round().astype(int))
+    rows = scored[np.unique(np.linspace(0, len(scored) - 1, points).round().astype(int))]
     values = values[rows].astype(float)  # (points, probes)
     ends, picks = values[[0, -1]], _picks(log)
 
@@ -51,7 +66,8 @@ def facts_table(log: ProbeLog, values: np.ndarray, scale: Scale) -> Row:
         probes = []
         for number in numbers:
             probe = log.probes[number]
-            probes.append([probe.kind, probe.input, probe.target, probe.choices, rounded(ends[:, number])])
+            scores, replies = rounded(ends[:, number]), _reply_changes(log, number)
+            probes.append([probe.kind, probe.input, probe.target, probe.choices, scores, replies])
         facts.append(
             {
                 "fact": fact,

@@ -42,6 +42,16 @@ def gain(result: Analysis, measure: str | None = None) -> "Figure":
     return _drawn(chart, "injected facts, in a log with that measure")
 
 
+def lead(result: Analysis) -> "Figure":
+    """The lead of the new answer over the old, against the step."""
+    return _drawn(charts.lead(result), "taught facts that replace others")
+
+
+def leakage(result: Analysis) -> "Figure":
+    """The share of untaught facts' probes that get a taught fact's answer, against the step."""
+    return _drawn(charts.leakage(result), "taught and untaught facts, and replies or choices")
+
+
 def final_gain(result: Analysis) -> "Figure":
     """Each group's gain at the last step."""
     return _drawn(charts.final_gain(result), "injected facts and controls")

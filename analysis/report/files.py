@@ -12,6 +12,7 @@ from urllib.parse import unquote
 
 from analysis.report.latex import latex_text
 from analysis.report.types import PAGE, Report, Row
+from analysis.report.wording import printable
 from factcurve_core.errors import InputError
 from factcurve_core.files import remove_partials, replacing
 from factcurve_core.progress import track
@@ -92,8 +93,10 @@ def save_report(report: Report, folder: Path) -> Path:
 def _cell(value: Any) -> Any:
     if isinstance(value, float):
         return "" if math.isnan(value) else f"{value:.7g}"
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        return f"'{value}"  # or a spreadsheet would run the text as a formula
+    if isinstance(value, str):
+        value = printable(value)
+        if value.lstrip().startswith(("=", "+", "-", "@")):
+            return f"'{value}"  # or a spreadsheet would run the text as a formula
     return value
 
 

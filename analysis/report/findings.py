@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from analysis.report.updates import leakage_findings, update_findings
 from analysis.report.wording import Scale, amount, amounts, counted, listed, quoted
 from analysis.stats.doses import DoseSeries
 from analysis.stats.estimates import Estimate
@@ -25,17 +26,20 @@ def run_findings(result: Analysis) -> list[str]:
     if len(result.log.steps) < 2:
         return [f"The log holds only step {result.log.steps[0]:,}, so it shows levels and no change."]
     judged = [verdict for verdict in result.verdicts if verdict.rose is not None]
+    side_effects = [*leakage_findings(result), *_changes(result), *_held_out(result), *_branch(result)]
     if not judged:
-        return [_no_verdict(result), *_changes(result), *caveats(result.warnings), *_held_out(result)]
+        return [_no_verdict(result), *update_findings(result), *side_effects, *caveats(result.warnings)]
+    if result.settings.between:
+        return [*_span(result, judged), *caveats(result.warnings), *arms_differ(result), *side_effects]
     return [
         _learned(result, judged),
         *_other_kinds(result, judged),
+        *update_findings(result),
         *caveats(result.warnings),
-        *_arms_differ(result),
+        *arms_differ(result),
         *(_dose(result, series) for series in result.doses if series.kind == result.doses[0].kind),
         *_lost(result, [verdict for verdict in judged if verdict.rose]),
-        *_changes(result),
-        *_held_out(result),
+        *side_effects,
         _missed(result, judged),
     ]
 
@@ -122,6 +126,34 @@ def _learned(result: Analysis, judged: Sequence[Verdict]) -> str:
     )
 
 
+def _span(result: Analysis, judged: Sequence[Verdict]) -> Iterator[str]:
+    """What happened between the two steps of `between`."""
+    moved = [verdict for verdict in judged if verdict.rose or verdict.fell]
+    kind = _first_kind(moved or judged, result)[0].evidence.kind
+    span = Scale.of(result).over_span
+    for verb, own in (("rose", [v for v in moved if v.rose]), ("fell", [v for v in moved if v.fell])):
+        if own:
+            names = listed(list(dict.fromkeys(verdict.evidence.measure.label for verdict in own)))
+            yield f"Net of the controls, {names} {verb}{span} on {_probes(own, result)}."
+    if not moved:
+        yield f"Net of the controls, no arm clearly changed{span}."
+    evidence = [group for group in result.claims.evidence if group.kind == kind]
+    scale = Scale.of(result, evidence[0].measure)
+    gains = _by_arm([group for group in evidence if group.measure is scale.measure], "final_gain", scale.gain)
+    sentence = f"Over that span, the gain in {scale.name} on {kind} probes is {gains}, in {scale.unit}."
+    unclear = [group.final_gain for group in evidence if not result.test.sign(group.final_gain)]
+    if any(gain.positive or gain.scaled(-1).positive for gain in unclear):
+        sentence += " Some of these intervals leave out 0, but do not pass the test of all claims together."
+    yield sentence
+    yield from _replaced([verdict for verdict in moved if verdict.fell], result)
+
+
+def _replaced(verdicts: Sequence[Verdict], result: Analysis) -> Iterator[str]:
+    if replaced := [verdict for verdict in verdicts if verdict.evidence.replaced]:
+        arms = _arms(replaced, result)
+        yield f"Another version of facts in {arms} is taught later, so no loss there counts as forgetting."
+
+
 def _other_kinds(result: Analysis, judged: Sequence[Verdict]) -> Iterator[str]:
     risen = [verdict for verdict in judged if verdict.rose]
     quoted_first = _first_kind(risen, result) if risen else []
@@ -143,29 +175,33 @@ def _other_kinds(result: Analysis, judged: Sequence[Verdict]) -> Iterator[str]:
         yield " ".join(sentences)
 
 
-def _arms_differ(result: Analysis) -> Iterator[str]:
+def arms_differ(result: Analysis) -> Iterator[str]:
     clear, scales = [], {(g.arm, g.kind): Scale.of(result, g.measure) for g in result.claims.evidence}
     for item in result.claims.differences:
         if sign := result.test.sign(item.difference):
             higher, lower = (item.first, item.second)[::sign]
             scale = scales[higher, item.within]
             gap = scale.said(item.difference.scaled(sign))
-            clear.append(f"'{higher}' ends above '{lower}' on {item.within} probes, by {gap} of {scale.name}")
+            verb = "gains more than" if scale.between else "ends above"
+            clear.append(f"'{higher}' {verb} '{lower}' on {item.within} probes, by {gap} of {scale.name}")
+    span = Scale.of(result).over_span
     if clear:
         more = (
             f"; and {len(clear) - MOST_NAMED} more such differences are clear"
             if len(clear) > MOST_NAMED
             else ""
         )
-        yield f"The arms differ: {'; '.join(clear[:MOST_NAMED])}{more}."
+        yield f"The arms differ{span}: {'; '.join(clear[:MOST_NAMED])}{more}."
     elif result.claims.differences:
-        yield "The arms do not clearly differ at the end."
+        yield f"The arms do not clearly differ{span or ' at the end'}."
 
 
 def _lost(result: Analysis, risen: Sequence[Verdict]) -> Iterator[str]:
+    yield from _replaced(risen, result)
+    risen = [verdict for verdict in risen if not verdict.evidence.replaced]
     tested = [verdict for verdict in risen if verdict.forgetting is not None]
     if not tested:
-        if risen:
+        if any(verdict.evidence.injected for verdict in risen):
             yield "Forgetting could not be measured: that needs three scored steps after the last encounter."
         return
     assert result.log
@@ -222,7 +258,10 @@ def _missed(result: Analysis, judged: Sequence[Verdict]) -> str:
         + (f" {scale.unit} of {scale.name}" if len(units) > 1 or not place else "")
         for place, (what, (size, scale)) in enumerate(limits.items())
     ]
-    missed = f"The run could have missed {listed(sizes, MOST_NAMED + 1)}. " if sizes else ""
+    runs = "runs" if len(result.seeds) > 1 else "run"
+    missed = f"The {runs} could have missed {listed(sizes, MOST_NAMED + 1)}. " if sizes else ""
+    if len(result.seeds) > 1:
+        return f"{missed}The intervals cover other facts and other seeds."
     return f"{missed}The intervals cover other facts in this one run, and not other seeds."
 
 
@@ -259,7 +298,7 @@ def _dose(result: Analysis, series: DoseSeries) -> str:
 def _no_verdict(result: Analysis) -> str:
     assert result.log
     steps = result.log.steps
-    lacking = "injected facts, two controls and a scored step before the first encounter"
+    lacking = "taught facts, two controls and a scored step before the first encounter"
     return (
         f"The log shows only how the scores moved over {len(steps):,} scored steps, from {steps[0]:,} to "
         f"{steps[-1]:,}, and not why. A verdict needs {lacking}."
@@ -276,15 +315,26 @@ def _changes(result: Analysis) -> Iterator[str]:
         where = "" if group.kind == "probe" else f" on {group.kind} probes"
         chance = "" if math.isnan(group.chance) else f", where chance is {group.chance:.1%}"
         yield (
-            f"For '{group.arm}', the {scale.name}{where} {verb}: the change is {scale.said(change)}, and it "
-            f"ends at {scale.level(group.get('end'))}{chance}."
+            f"For '{group.arm}', the {scale.name}{where} {verb}{scale.over_span}: the change is "
+            f"{scale.said(change)}, and it ends at {scale.level(group.get('end'))}{chance}."
         )
     if result.arms and any(
-        not group.injected and not regime_named(group.regime).is_control for group in groups
+        not group.taught and not regime_named(group.regime).is_control for group in groups
     ):
         yield (
             "Any training moves watched facts. To see what the injections did to them, compare this run with one in "
             "which nothing is injected."
+        )
+
+
+def _branch(result: Analysis) -> Iterator[str]:
+    assert result.log
+    steps, branch = result.log.steps, result.meta.get("branch")
+    if branch and not result.settings.between and steps[0] <= branch["step"] < steps[-1]:
+        start = steps[steps <= branch["step"]][-1]
+        yield (
+            f"This run's own stage began at step {branch['step']:,}, and the numbers above include the earlier one. "
+            f"For this stage alone, add --between {start},{steps[-1]}."
         )
 
 

@@ -7,7 +7,8 @@ from typing import Protocol
 
 from analysis.report.findings import dose_goal
 from analysis.report.types import Table
-from analysis.report.wording import NONE, Scale, amount, amounts, interval, listed, number, percent
+from analysis.report.updates import leakage_table, update_tables
+from analysis.report.wording import NONE, Scale, amount, amounts, filled, interval, listed, number, percent
 from analysis.stats.estimates import Estimate
 from analysis.stats.ranking import Ranking, final_statistic
 from analysis.stats.results import ESTIMATORS, Contrast, Group, Metrics
@@ -17,7 +18,6 @@ from probes.measures import ACCURACY, LOGPROB, SPECIFIC, Measure
 
 MOST_ROWS = 24  # of the table that the terminal shows by default
 SIDES = {"corrected": "corrected for drift and noise", "raw": "uncorrected", "control": "of the controls"}
-NET = "Gains run from before the first encounter to the end, net of the controls."
 
 
 class Named(Protocol):
@@ -38,12 +38,13 @@ def marked(groups: Sequence[Named], gain: str = "gain from a single encounter") 
     return f"* marks a group whose {gain} cannot be told from noise." if unclear else ""
 
 
-def filled(table: Table, most: int | None = None) -> Table:
-    """Leave out the columns that hold nothing, and those past `most`."""
-    kept = [n for n in range(len(table.columns)) if any(row[n] != NONE for row in table.rows)][:most]
-    return table._replace(
-        columns=[table.columns[n] for n in kept], rows=[[row[n] for n in kept] for row in table.rows]
+def net_note(scale: Scale, groups: Sequence[Group] = ()) -> str:
+    if scale.between:
+        return f"Gains run{scale.over_span}, net of the controls."
+    trained = (
+        " (in a trained arm, from the first step)" if any(not group.injected for group in groups) else ""
     )
+    return f"Gains run from before the first encounter{trained} to the end, net of the controls."
 
 
 def chance_note(groups: Sequence[Group]) -> str:
@@ -66,7 +67,7 @@ def summary_table(result: Analysis) -> Table:
     for group in result.in_measure(result.measure):
         place, prefix = (group.arm, group.kind), "corrected_" if group.corrected else ""
         answers = percent(accuracy[place].get("end")) if place in accuracy else NONE
-        if group.injected:
+        if group.taught:
             decay = group.get(f"{prefix}decay_constant")
             gains = (
                 scale.gain(group.get(gain)),
@@ -74,15 +75,22 @@ def summary_table(result: Analysis) -> Table:
             )
             # Per encounter, an arm of many copies would look worse than an arm of one.
             each = NONE if result.doses else interval(group.get(f"{prefix}effectivity"))
-            rows.append([*place, *gains, answers, each, NONE if math.isnan(decay.low) else interval(decay)])
+            of_whole_run = [each, NONE if math.isnan(decay.low) else interval(decay)]
+            rows.append([*place, *gains, answers, *([NONE] * 2 if scale.between else of_whole_run)])
         elif regime_named(group.regime).is_control and place in accuracy:
             rows.append([*place, NONE, NONE, answers, NONE, NONE])
     columns = ["arm", "kind", "final gain", "specific gain", "accuracy", "per encounter", "decay constant"]
-    notes = [NET if gain == "final_gain" else "There are no controls, so gains include drift."]
+    if scale.between:
+        columns[2], columns[4] = "gain", f"accuracy at {scale.ends[1]}"
+    notes = [
+        net_note(scale, result.groups)
+        if gain == "final_gain"
+        else "There are no controls, so gains include drift."
+    ]
     if specific and Scale.of(result, SPECIFIC).unit != scale.unit:
         notes.append(f"Specific gains are in {Scale.of(result, SPECIFIC).unit}.")
-    notes.append(chance_note([group for group in accuracy.values() if group.injected]))
-    title = f"Final gain in {scale.name}, in {scale.unit}"
+    notes.append(chance_note([group for group in accuracy.values() if group.taught]))
+    title = f"{scale.final_gain.capitalize()} in {scale.name}, in {scale.unit}"
     return filled(Table(title, columns, rows, " ".join(notes).strip(), "summary"), 5)
 
 
@@ -90,11 +98,11 @@ def ranking_table(rankings: Sequence[Ranking], scale: Scale, noun: str) -> Table
     """The mean over all probes, unless it hides a gain that only some of them show."""
     ranking = next((ranking for ranking in rankings if ranking.gained), rankings[0])
     rows = [[one.name, scale.gain(one.gain), scale.gain(one.behind)] for one in ranking.standings]
-    title = f"Final gain in {scale.name}, in {scale.unit}, by {noun}"
+    title = f"{scale.final_gain.capitalize()} in {scale.name}, in {scale.unit}, by {noun}"
     shared = f"Means over the {'kinds of probe' if noun == 'arm' else 'groups'} that all {noun}s have."
     note = f"On {ranking.within} probes." if ranking.within else shared
-    note += f" {NET}" if ranking.net else " There are no controls, so gains include drift."
-    return filled(Table(title, [noun, "final gain", "behind the highest"], rows, note, f"{noun}s"))
+    note += f" {net_note(scale)}" if ranking.net else " There are no controls, so gains include drift."
+    return filled(Table(title, [noun, scale.final_gain, "behind the highest"], rows, note, f"{noun}s"))
 
 
 def headline_table(result: Analysis) -> Table:
@@ -120,9 +128,9 @@ def levels_table(result: Analysis, measure: Measure) -> Table:
                 NONE if math.isnan(group.chance) else f"{group.chance:.1%}",
             ]
         )
-    columns = ["arm", "kind", "first step", "last step", "change", "net of controls", "chance"]
+    columns = ["arm", "kind", *scale.ends, "change", "net of controls", "chance"]
     note = f"Changes are in {scale.unit}."
-    if result.arms:
+    if any(group.injected for group in result.groups) and not scale.between:
         note += " An injected arm's change starts before its first encounter."
     return filled(Table(scale.level_label.capitalize(), columns, rows, note, f"levels-{measure.name}"))
 
@@ -133,7 +141,7 @@ def knowledge_table(result: Analysis) -> Table:
         for s in result.shares
     ]
     return Table(
-        f"Knowledge and familiarity in the final gain, in {Scale.of(result, LOGPROB).unit}",
+        f"Knowledge and familiarity in the {Scale.of(result).final_gain}, in {Scale.of(result, LOGPROB).unit}",
         ["arm", "kind", "gain", "specific", "familiarity", "specific share"],
         rows,
         "Familiarity is the gain of the same target after other facts' inputs. Only probes with foils count.",
@@ -147,7 +155,7 @@ def rank_table(result: Analysis) -> Table:
         for g in result.table
         if g.get("median_rank_end").known
     ]
-    title, columns = "Median rank of the target's first token", ["arm", "kind", "first step", "last step"]
+    title, columns = "Median rank of the target's first token", ["arm", "kind", *Scale.of(result).ends]
     return Table(title, columns, rows, "1 is the model's first choice.", "ranks")
 
 
@@ -237,7 +245,7 @@ def contrast_table(contrasts: Sequence[Contrast], scale: Scale, title: str, side
     prefix = ESTIMATORS[side]
     metrics = {f"{prefix}effectivity": "effectivity", f"{prefix}decay_constant": "decay constant"}
     if prefix:
-        metrics = {"final_gain": "final gain", "peak_gain": "peak gain", "change": "change"} | metrics
+        metrics = {"final_gain": scale.final_gain, "peak_gain": "peak gain", "change": "change"} | metrics
     cells: dict[tuple[str, str], dict[str, Estimate]] = {}
     for item in (item for item in contrasts if item.metric in metrics):
         cells.setdefault((f"{item.first} minus {item.second}", item.within), {})[item.metric] = (
@@ -281,7 +289,7 @@ def split_tables(result: Analysis) -> list[Table]:
             ]
             for g in split.groups
         ]
-        columns = ["arm", "kind", "probes", "final gain", "effectivity", "decay constant"]
+        columns = ["arm", "kind", "probes", scale.final_gain, "effectivity", "decay constant"]
         title, name = f"By {split.by.replace('_', ' ')}", f"by-{split.by}"
         note = f"{split.description} {marked(split.groups)}".strip()
         tables.append(filled(Table(f"{title}, {SIDES[side]}", columns, rows, note, name)))
@@ -302,6 +310,8 @@ def sections(result: Analysis) -> dict[str, list[Table]]:
     sides = ("corrected", "raw")
     return {
         "Final gains": [*ranked, knowledge_table(result)],
+        "Updates": update_tables(result),
+        "Leakage": [leakage_table(result)],
         "Doses": dose_tables(result),
         "Learning and forgetting": [
             learning_table(result),

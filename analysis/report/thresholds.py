@@ -3,10 +3,10 @@
 import math
 
 from analysis.report.export import FORMAT_VERSION, plain, status, warnings_object
-from analysis.report.tables import filled, marked, names
+from analysis.report.tables import marked, names
 from analysis.report.types import Row, Table
 from analysis.report.verdicts import verdict_rows
-from analysis.report.wording import NONE, Scale, amount, amounts, interval
+from analysis.report.wording import NONE, Scale, amount, amounts, filled, interval
 from analysis.stats.estimates import Estimate
 from analysis.threshold.answers import GroupThreshold, Thresholds
 from analysis.threshold.sweeps import Sweep
@@ -134,7 +134,7 @@ def threshold_findings(found: Thresholds, scale: Scale) -> tuple[list[str], str]
 
 
 def threshold_tables(found: Thresholds, scale: Scale) -> list[Table]:
-    what, goal = "accuracy" if scale.is_share else "gain", _goal(found, scale)
+    what, goal = scale.name if scale.is_share else "gain", _goal(found, scale)
     groups, corpus, per_step = found.groups, found.corpus_steps, found.tokens_per_step or 1
     crossings = [
         [*names(g), *(amounts(_unlogged(x)) for x in (g.x_intercept_log10_steps, g.x_intercept_log10_tokens))]

@@ -82,4 +82,5 @@ class Report:
     page: str = PAGE
     about: Mapping[str, str] = field(default_factory=dict)  # what was run
     glossary: str = ""  # explains the words of the findings, on the page
+    methods: str = ""  # a paragraph for a paper
     verdicts: Table | None = None  # the grid of arms by kinds that the report opens with

@@ -2,37 +2,45 @@
 
 from collections.abc import Mapping, Sequence
 
-from analysis.report.tables import chance_note, filled
+from analysis.report.tables import chance_note, net_note
 from analysis.report.types import Row, Table
-from analysis.report.wording import NONE, Scale, listed
+from analysis.report.wording import NONE, Scale, filled, listed
 from analysis.stats.estimates import Estimate
 from analysis.stats.run import Analysis
 from analysis.stats.verdicts import Verdict
 from probes.log.types import regime_named
 
 MEANINGS = {
-    "learned": "clearly above the controls after the last encounter",
+    "learned": "clearly above the controls after being taught",
     "kept": "still so at the end",
     "forgetting": "it clearly fell in between",
     "likelier": "the answers' log probability rose, which familiarity alone can do",
     "still likelier": "also at the end",
     "fading": "that gain clearly fell",
     "only likelier": "the answers' log probability rose, but the stricter evidence did not clearly",
+    "replaced": "another version is taught later, so what is lost does not count as forgetting",
+    "gained": "it clearly rose between the two steps, net of the controls",
+    "fell": "it clearly fell between the two steps, net of the controls",
 }
 
 
 def _words(verdict: Verdict) -> list[str]:
     if verdict.rose is None:
         return ["not measurable"]
+    replaced = ["replaced"] if verdict.evidence.replaced else []
+    if verdict.fell:
+        return ["fell", *replaced]
+    if verdict.of_span and verdict.rose:
+        return ["gained" if verdict.learned else "likelier"]
     if not verdict.rose:
-        return ["only likelier" if verdict.likelier else "no clear gain"]
+        unclear = "no clear change" if verdict.of_span else "no clear gain"
+        return ["only likelier" if verdict.likelier else unclear]
     words = ("learned", "kept", "forgetting") if verdict.learned else ("likelier", "still likelier", "fading")
-    return [
-        word for word, seen in zip(words, (True, verdict.stayed, verdict.forgetting), strict=True) if seen
-    ]
+    answers = zip(words, (True, verdict.stayed, verdict.forgetting), strict=True)
+    return [*(word for word, seen in answers if seen), *replaced]
 
 
-def verdict_grid(by_run: Mapping[str, Sequence[Verdict]]) -> Table | None:
+def verdict_grid(by_run: Mapping[str, Sequence[Verdict]], scale: Scale) -> Table | None:
     """Arms by kinds. Runs are named if there are several."""
     cells = {
         (f"{label}: {v.evidence.arm}" if len(by_run) > 1 else v.evidence.arm, v.evidence.kind): _words(v)
@@ -47,7 +55,7 @@ def verdict_grid(by_run: Mapping[str, Sequence[Verdict]]) -> Table | None:
     used = {word for words in cells.values() for word in words}
     note = " ".join(f"{word.capitalize()}: {meaning}." for word, meaning in MEANINGS.items() if word in used)
     return Table(
-        f"Verdicts, judged by {listed(list(measures))}",
+        f"Verdicts{scale.over_span}, judged by {listed(list(measures))}",
         ["arm", *kinds],
         rows,
         note,
@@ -58,7 +66,7 @@ def verdict_grid(by_run: Mapping[str, Sequence[Verdict]]) -> Table | None:
 def evidence_table(result: Analysis) -> Table | None:
     """Each verdict beside the number that decides it, and beside the values that the first figure marks."""
     verdicts = [verdict for verdict in result.verdicts if verdict.rose is not None]
-    if not verdicts:
+    if not verdicts or result.settings.between:
         return None
     scales = {verdict.evidence.measure: Scale.of(result, verdict.evidence.measure) for verdict in verdicts}
     shown = [verdict.shown for verdict in verdicts if verdict.shown.measure.is_share]
@@ -104,11 +112,11 @@ def evidence_table(result: Analysis) -> Table | None:
         f"{name} there",
         "at the end",
     ]
-    notes = [
-        "Gains count from before the first encounter, net of the controls. The first is read after each fact's last "
-        "encounter, and the first figure marks it.",
-        chance_note(shown),
-    ]
+    notes = [net_note(Scale.of(result), result.groups), chance_note(shown)]
+    if any(verdict.evidence.peak_read_at for verdict in verdicts):
+        notes.insert(
+            1, "The first gain is read after each fact's last encounter instead, and the figure marks it."
+        )
     if any("†" in cell for row in rows for cell in row[4:7]):
         notes.append(
             f"† This interval leaves out 0, but among the report's {result.test.claims} tests chance could do that."
@@ -121,5 +129,6 @@ def verdict_rows(verdicts: Sequence[Verdict]) -> list[Row]:
     return [
         {"arm": v.evidence.arm, "kind": v.evidence.kind, "measure": v.evidence.measure.name}
         | {"learned": v.learned, "kept": v.kept, "forgetting": v.forgetting, "likelier": v.likelier}
+        | {"replaced": v.evidence.replaced}
         for v in verdicts
     ]

@@ -1,20 +1,28 @@
 """Numbers and names as text."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from analysis.report.types import Table
 from analysis.stats.estimates import Estimate
 from analysis.stats.run import Analysis
 from probes.measures import Measure
 
 NONE = "-"
 GLOSSARY = (
-    "An arm is a set of facts that are injected on one schedule, and the controls are facts that never are. A "
+    "An arm is a set of facts that are taught on one schedule, and the controls are facts that never are. A "
     "probe is an input with a target to complete it, and its kind says how it relates to the injected text. A "
     "group is one arm's probes of one kind. Brackets hold 95% confidence intervals. The verdicts and findings are "
     "tested together, so that the chance of any false claim among them is 5%."
 )
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, and those that reverse the text around them, except tabs and newlines."""
+    unsafe = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+    return re.sub(unsafe, lambda match: ascii(match[0])[1:-1], text)
 
 
 def number(value: float, digits: int = 2) -> str:
@@ -79,19 +87,30 @@ def quoted(names: Sequence[str]) -> str:
     return listed([f"'{name}'" for name in names])
 
 
+def filled(table: Table, most: int | None = None) -> Table:
+    """Leave out the columns that hold nothing, and those past `most`."""
+    kept = [n for n in range(len(table.columns)) if any(row[n] != NONE for row in table.rows)][:most]
+    return table._replace(
+        columns=[table.columns[n] for n in kept], rows=[[row[n] for n in kept] for row in table.rows]
+    )
+
+
 class Scale(NamedTuple):
     """How the values of one measure are named and written."""
 
     measure: Measure
     unit: str  # of a gain
+    between: tuple[int, int] | None
 
     @classmethod
     def of(cls, result: Analysis, measure: Measure | None = None) -> "Scale":
         measure, log = measure or result.measure, result.log
         if measure.is_share:
-            return cls(measure, "percentage points")
+            return cls(measure, "percentage points", result.settings.between)
         summed = log is not None and (log.reduce == "sum" or log.span == "first")
-        return cls(measure, "nats per token" if measure.per_token and not summed else "nats")
+        return cls(
+            measure, "nats per token" if measure.per_token and not summed else "nats", result.settings.between
+        )
 
     @property
     def name(self) -> str:
@@ -104,6 +123,19 @@ class Scale(NamedTuple):
     @property
     def level_label(self) -> str:
         return self.name if self.is_share else f"{self.name} ({self.unit})"
+
+    @property
+    def over_span(self) -> str:
+        return " from step {:,} to step {:,}".format(*self.between) if self.between else ""
+
+    @property
+    def final_gain(self) -> str:
+        return f"gain{self.over_span}" if self.between else "final gain"
+
+    @property
+    def ends(self) -> list[str]:
+        """The names of the levels `start` and `end`."""
+        return [f"step {step:,}" for step in self.between] if self.between else ["first step", "last step"]
 
     def level(self, found: Estimate) -> str:
         return percent(found) if self.is_share else interval(found)

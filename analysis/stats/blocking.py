@@ -11,9 +11,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from analysis.stats.bootstrap import centred
+from analysis.stats.bootstrap import centred, nanmean
 from analysis.stats.changes import Probes
-from probes.choices import choice_sets
+from analysis.stats.versions import Versions
+from probes.choices import ChoiceSet, choice_sets
 from probes.log.types import ProbeLog
 from probes.measures import Measure
 
@@ -26,7 +27,16 @@ def _complete(series: np.ndarray) -> bool:
     return bool((missing == missing[:1]).all())
 
 
-def centre_by_choices(probes: Probes, log: ProbeLog, offsets: np.ndarray, measure: Measure) -> Probes:
+def popularity(log: ProbeLog, alike: ChoiceSet, is_rival: np.ndarray) -> np.ndarray:
+    """Return (rows, k): each choice's mean score in the probes of which it answers no version. `is_rival` is (n, k)."""
+    assert log.choice_logprob is not None
+    unrelated = ~is_rival & (alike.answers[:, None] != np.arange(is_rival.shape[1]))
+    return nanmean(np.nan_to_num(log.choice_logprob[:, alike.columns], nan=np.nan, neginf=0), 1, unrelated)
+
+
+def centre_by_choices(
+    probes: Probes, log: ProbeLog, offsets: np.ndarray, measure: Measure, versions: Versions
+) -> Probes:
     """Estimate each answer's effect from the arm's probes in which it is a wrong choice."""
     if measure.of_each_choice is None or log.choice_logprob is None:
         return probes
@@ -37,6 +47,10 @@ def centre_by_choices(probes: Probes, log: ProbeLog, offsets: np.ndarray, measur
         if k < 3 or (is_answer.sum(0) * k != n).any() or not _complete(series[alike.members]):
             continue
         sums = np.nan_to_num(log.choice_logprob[:, alike.columns].astype(np.float64), neginf=0)
+        is_rival = versions.is_rival_choice(probes.columns[alike.members])  # (n, k)
+        if is_rival.any():  # another version's answer scores high by being known, not by being liked
+            liked = popularity(log, alike, is_rival)[:, None]
+            sums = np.where(is_rival & ~np.isnan(liked), liked, sums)
         values = measure.of_each_choice(sums)  # (rows, n, k)
         everywhere, where_right = values.mean(1), alike.right(values) @ is_answer * (k / n)  # (rows, k)
         # What a fact's answer gains by being known, each of its k − 1 rivals loses a share of. Solving for the
@@ -83,7 +97,9 @@ def _can_match(answers: Sequence[str] | np.ndarray, control_answers: Sequence[st
     return proportional and all(theirs[answer] > 1 or mine[answer] == 1 for answer in mine)
 
 
-def foil_teams(facts: Sequence[int], owners: np.ndarray, foils: np.ndarray) -> list[int] | None:
+def foil_teams(
+    facts: Sequence[int], owners: np.ndarray, foils: np.ndarray, versions: Versions
+) -> list[int] | None:
     """Number the sets of facts that take their foils from each other, which are independent clusters.
 
     Return None where there are too few such sets. `owners` and `foils` cover all probes of the log.
@@ -91,6 +107,10 @@ def foil_teams(facts: Sequence[int], owners: np.ndarray, foils: np.ndarray) -> l
     from scipy.sparse import csgraph, csr_array  # slow to import, and a log without foils needs none
 
     target, source = np.broadcast_to(owners[:, None], foils.shape)[foils >= 0], owners[foils[foils >= 0]]
+    related = np.array([(fact, other) for fact in facts for other in versions.others(fact)], int).reshape(
+        -1, 2
+    )
+    target, source = np.r_[target, related[:, 0]], np.r_[source, related[:, 1]]
     inside = np.isin(target, facts) & np.isin(source, facts)
     edges = np.searchsorted(facts, target[inside]), np.searchsorted(facts, source[inside])
     graph = csr_array((np.ones(inside.sum()), edges), (len(facts), len(facts)))

@@ -1,7 +1,7 @@
 """Runs side by side, with the seeds of one set-up pooled."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -35,10 +35,11 @@ class Setup:
 class Comparison:
     results: tuple[Analysis, ...]
     setups: tuple[Setup, ...]
-    groups: dict[str, tuple[Group, ...]]  # by label: the injected and the watched ones, pooled
+    groups: dict[str, tuple[Group, ...]]  # by label: the taught and the watched ones, pooled
     verdicts: dict[str, tuple[Verdict, ...]]  # by label
     contrasts: tuple[Contrast, ...]  # each set-up minus the first
     inner_contrasts: dict[str, tuple[Contrast, ...]]  # by pooled label: between its own arms and kinds
+    pooled: dict[str, Analysis]  # by label, for the set-ups of several seeds
     # Those that pass the joint test, each with the label that it is within, or None if it is between set-ups.
     clear_differences: tuple[tuple[str | None, Contrast], ...]
     test: JointTest
@@ -61,6 +62,8 @@ def compare(results: Sequence[Analysis], labels: Sequence[str | None] = (), pool
         )
     if len(measures := {result.settings.measure for result in results}) > 1:
         raise InputError(f"analyse the runs in one measure, not in {' and '.join(sorted(measures))}")
+    if len({result.settings.between for result in results}) > 1:
+        raise InputError("analyse the runs with the same `between`, so that their gains are of one span")
     results, warnings = _on_one_scale(results)
     labelled = setups.divide(results, labels, pool)
     differences = setups.differing_settings(labelled)
@@ -77,7 +80,7 @@ def compare(results: Sequence[Analysis], labels: Sequence[str | None] = (), pool
     inner = {label: own.contrasts for label, own in pools.items() if len(own.runs) > 1}
     rankings, overall = _rankings(pools, groups)
 
-    # Findings use the corrected metrics where there are any, and of a pool's own contrasts those between arms.
+    # Findings use the corrected metrics where there are any.
     corrected = {
         (c.first, c.within, c.metric.removeprefix("corrected_"))
         for c in contrasts
@@ -88,11 +91,19 @@ def compare(results: Sequence[Analysis], labels: Sequence[str | None] = (), pool
         for item in (*overall, *contrasts)
         if (item.first, item.within, item.metric) not in corrected
     ]
-    for label, own in inner.items():
-        kinds = {group.kind for group in groups[label]}
-        claimed += [(label, item) for item in own if item.metric == "final_gain" and item.within in kinds]
-    rises = [claim for own in pools.values() for claim in own.claims.rises]
-    test = joint_test(rises, [item.difference for _, item in claimed])
+    if results[0].settings.between:  # the other metrics are of the whole run
+        claimed = [(label, item) for label, item in claimed if item.metric in ("final_gain", "change")]
+    rises, either_way = [], [item.difference for _, item in claimed]
+    pooled = {label: pools[label].analysis for label in inner if all(run.log for run in pools[label].runs)}
+    for label, own in pools.items():
+        if label in pooled:  # they get the findings of a run
+            one_sided, two_sided = pooled[label].claimed()
+            rises += one_sided
+            either_way += two_sided
+            claimed += [(label, item) for item in own.claims.differences]
+        else:
+            rises += own.claims.rises
+    test = joint_test(rises, either_way)
     return Comparison(
         results=tuple(results),
         setups=tuple(_setup(label, runs) for label, runs in labelled.items()),
@@ -100,6 +111,7 @@ def compare(results: Sequence[Analysis], labels: Sequence[str | None] = (), pool
         verdicts={label: own.claims.verdicts(test) for label, own in pools.items()},
         contrasts=contrasts,
         inner_contrasts=inner,
+        pooled={label: replace(own, shared_test=test) for label, own in pooled.items()},
         clear_differences=tuple((label, item) for label, item in claimed if test.sign(item.difference)),
         test=test,
         rankings=rankings,
@@ -162,7 +174,7 @@ def _against_first(pools: Mapping[str, Pool], groups: Mapping[str, Sequence[Grou
     base = {(group.arm, group.kind) for group in groups[first]}
     for label in others:
         for group in (group for group in groups[label] if (group.arm, group.kind) in base):
-            for metric in CONTRASTED if regime_named(group.regime).injected else ["change"]:
+            for metric in CONTRASTED if regime_named(group.regime).taught else ["change"]:
                 gap = _gap(pools[label], pools[first], partial(_mean_over, [(group.arm, group.kind)], metric))
                 if gap.known:
                     yield Contrast(label, first, f"{group.arm}, {group.kind}", metric, gap)
@@ -172,7 +184,7 @@ def _rankings(
     pools: Mapping[str, Pool], groups: Mapping[str, Sequence[Group]]
 ) -> tuple[tuple[Ranking, ...], list[Contrast]]:
     """Also return the contrasts of the mean over all shared groups. Gains are net if every run has controls."""
-    injected = {label: [group for group in own if group.injected] for label, own in groups.items()}
+    injected = {label: [group for group in own if group.taught] for label, own in groups.items()}
     net = all(final_statistic(own) == "final_gain" for own in injected.values() if own)
     statistic = "final_gain" if net else "change"
     places = {

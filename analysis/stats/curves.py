@@ -10,7 +10,7 @@ from analysis.stats.estimates import Band
 from analysis.stats.prepared import PreparedLog
 from analysis.stats.results import Group
 from analysis.stats.timing import encounters_by_fact
-from probes.log.types import ProbeLog
+from probes.log.types import ProbeLog, regime_named
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def mean_curves(prepared: PreparedLog, table: tuple[Group, ...]) -> tuple[Curve,
         probes, controls = cell.compared.probes, cell.compared.controls
         gain = _change(probes).minus(_change(controls)).band() if controls else None
         level = level_band(cell.probes, cell.probes.series, cell.measure.is_share)
-        curves.append(Curve(group, prepared.index.steps, level, _change(cell.probes).band(), gain))
+        curves.append(Curve(group, cell.compared.index.steps, level, _change(cell.probes).band(), gain))
     return tuple(curves)
 
 
@@ -46,15 +46,19 @@ def fact_values(prepared: PreparedLog) -> list[dict]:
     for cell in (cell for measure in prepared.scores for cell in prepared.cells(measure)):
         compared, arm = prepared.unadjusted(cell), cell.timing.arm
         net = cell.final_changes(compared).net
-        table = np.column_stack([cell.probes.scores[:, [0, -1]], net if compared.controls else net * np.nan])
+        table = np.column_stack(
+            [cell.probes.scores[:, cell.end_rows], net if compared.controls else net * np.nan]
+        )
         facts, starts, sizes = np.unique(cell.probes.owners, return_index=True, return_counts=True)
         known = np.add.reduceat(~np.isnan(table), starts, dtype=np.int64)
         means = ratio(np.add.reduceat(np.nan_to_num(table), starts), known)  # (facts, 3)
         names = {"arm": arm.name, "regime": arm.regime, "kind": cell.kind, "measure": cell.measure.name}
+        regime = regime_named(arm.regime)
+        unplaced = (prepared.mean_copies(cell.timing) or None) if regime.taught and not regime.injected else 0
         for fact, size, (start, end, gain) in zip(
             facts.tolist(), sizes.tolist(), means.tolist(), strict=True
         ):
-            counts = {"probes": size, "copies": prepared.copies[fact]}
+            counts = {"probes": size, "copies": prepared.copies[fact] or unplaced}
             rows.append({"fact": fact, **names, **counts, "start": start, "end": end, "gain": gain})
     return sorted(rows, key=lambda row: row["fact"])
 
@@ -65,7 +69,7 @@ def weight_decay(log: ProbeLog | None, group: Group, t: np.ndarray) -> np.ndarra
     That is the product of 1 − rate × weight decay over the updates after the last injection's, as a mean over
     the arm's facts. It is NaN past the log's end, and None where the log lacks the rates or the decay.
     """
-    if log is None:
+    if log is None or not group.injected:
         return None
     decay = ((log.meta.get("config") or {}).get("train") or {}).get("weight_decay")
     if decay is None or not len(log.train.get("lr", ())):

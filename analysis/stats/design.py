@@ -2,12 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
 
 import numpy as np
 
 from analysis.stats.decay import MIN_POINTS
 from analysis.stats.settings import PAPER_WINDOW, Settings
 from analysis.stats.timing import NEVER, StepIndex, Timing, encounters_before, time_arm
+from analysis.stats.versions import Versions
 from probes.log.notices import Notice
 from probes.log.types import Arm, Injection, ProbeLog, regime_named
 from probes.measures import LOGPROB, Measure
@@ -24,14 +26,24 @@ class Design:
         steps: np.ndarray,
         probed: Collection[int],
         settings: Settings,
+        versions: Versions | None = None,
     ) -> None:
+        self.arms, self.probed, self.versions = arms, probed, versions or Versions()
         self.settings, self.window = settings, settings.window or PAPER_WINDOW
         self.warnings: list[Notice] = []
         last = int(steps[-1])
         encounters = encounters_before(injections, last)
         self.copies = Counter(injection.fact for injection in injections if injection.step < last)
-        self._last_injection = max((own[-1] for own in encounters.values()), default=0)
-        self.index = StepIndex(steps, self._last_injection)
+        self._encounters = encounters
+        self.index = StepIndex(steps, max((own[-1] for own in encounters.values()), default=0))
+        # The facts that are in the user's own data, at steps that the log does not know.
+        self._trained = {
+            fact
+            for arm in arms
+            if regime_named(arm.regime).taught and not regime_named(arm.regime).injected
+            for fact in arm.facts
+        }
+        self.taught = self._trained | encounters.keys()
         self.timings = self._time_arms(arms, encounters, probed)
         self._tails = {last - int(timing.at.max()) for timing in self.timings}
         self.controls: list[int] = []
@@ -42,11 +54,44 @@ class Design:
                     "spoiled-facts", f"{len(spoiled)} {arm.regime} facts were injected, so they are left out."
                 )
             if regime_named(arm.regime).is_control:
-                self.controls = sorted({*self.controls, *facts} - encounters.keys())
+                facts -= encounters.keys()
+                if related := set(filter(self.has_taught_version, facts)):
+                    text = (
+                        f"{len(related)} facts of '{arm.name}' are versions of taught facts, so no controls."
+                    )
+                    self._warn("related-controls", text)
+                self.controls = sorted({*self.controls, *facts} - related)
         self._check()
 
     def _warn(self, code: str, text: str) -> None:
         self.warnings.append(Notice(code, text))
+
+    def has_taught_version(self, fact: int) -> bool:
+        return not self.versions.others(fact).isdisjoint(self.taught)
+
+    def is_replaced(self, timing: Timing) -> bool:
+        """Whether another version of one of the arm's facts is taught after it, so that a loss is not forgetting."""
+        for fact in timing.schedule_of:
+            last = self._encounters.get(fact, [NEVER])[-1]
+            for other in self.versions.others(fact):
+                if other in self._trained or self._encounters.get(other, [NEVER])[-1] > last:
+                    return True
+        return False
+
+    @cached_property
+    def cohorts(self) -> list[Timing]:
+        """Every arm with probes. One that was never injected is timed from the log's first step."""
+        injected, start = {timing.arm.name: timing for timing in self.timings}, [int(self.index.steps[0])]
+        found = []
+        for arm in self.arms or [Arm("all", "watch", tuple(sorted(self.probed)))]:
+            facts = [fact for fact in arm.facts if fact in self.probed and fact not in self.copies]
+            if regime_named(arm.regime).is_control:
+                facts = [fact for fact in facts if not self.has_taught_version(fact)]
+            if arm.name in injected:
+                found.append(injected[arm.name])
+            elif facts:
+                found.append(time_arm(arm, dict.fromkeys(facts, start), self.index, self.window))
+        return found
 
     def _time_arms(
         self, arms: Sequence[Arm], encounters: dict[int, list[int]], probed: Collection[int]
@@ -68,7 +113,14 @@ class Design:
         return timings
 
     def _check(self) -> None:
-        if not self.timings:
+        trained = [timing for timing in self.cohorts if self._trained & timing.schedule_of.keys()]
+        if trained and self.index.steps[0] > 0:
+            self._warn(
+                "late-start",
+                f"The log begins at step {self.index.steps[0]:,}, so a trained arm's gain leaves out what was learned "
+                "before that. Add the model from before training as step 0.",
+            )
+        if not self.timings and not trained:
             self._warn(
                 "nothing-injected",
                 "No probed fact was injected, so there are levels and curves, but no gain from an encounter.",
@@ -79,7 +131,7 @@ class Design:
                 "The log has fewer than 2 control facts, so nothing is corrected for drift or for the bias of "
                 "a maximum, and no gain can be told from noise. Leave some facts out of the schedule.",
             )
-        sizes = {timing.arm.name: len(timing.schedule_of) for timing in self.timings}
+        sizes = {timing.arm.name: len(timing.schedule_of) for timing in (*self.timings, *trained)}
         sizes |= {"the controls": len(self.controls)} if self.controls else {}
         if few := [f"{name} ({size})" for name, size in sizes.items() if size < FEW_FACTS]:
             self._warn(
@@ -109,7 +161,15 @@ class Design:
         first = -(-settings.fit_from // spacing) * spacing
         needed = first + (MIN_POINTS - 1) * spacing
         # One range for all arms keeps their decay constants comparable, since no curve is quite a line.
-        last = min(own, settings.fit_to or self.index.last - self._last_injection - self.window)
+        # But an arm that belongs to a later stage of the run may not take over half of this one's.
+        ranges = [(self.index.last - int(other.at.max()) - self.window, other) for other in self.timings]
+        shared = [
+            end
+            for end, other in ranges
+            if 2 * end >= own or _last_stage(other) <= last_injection + self.window
+        ]
+        last = min(own, settings.fit_to or min(shared, default=own))
+        differs = not settings.fit_to and last > min(end for end, _ in ranges)
         notes = []
         if own < needed:
             tails = {
@@ -123,11 +183,19 @@ class Design:
         elif last < needed and settings.fit_to:
             text = f"No retainability: the range of the fit holds fewer than {MIN_POINTS} scored steps."
             notes.append(Notice("no-retainability", text))
-        elif last < needed or (settings.fit_to or 0) > own:
-            last = own
-            text = f"The decay is fitted up to t = {own}, which may not be the other arms' range."
+        elif last < needed or (settings.fit_to or 0) > own or differs:
+            if last < needed:
+                last = own
+            text = f"The decay is fitted up to t = {last}, which may not be the other arms' range."
             notes.append(Notice("own-fit-range", text))
         return np.arange(first, last + 1 if last >= needed else 0, spacing), notes
+
+
+def _last_stage(timing: Timing) -> int:
+    """The step at which the arm's injections begin, or at which they last go on after an unusually long pause."""
+    steps = np.unique(timing.at[timing.at != NEVER])
+    usual_gap = np.median(timing.gaps) if timing.at.shape[1] > 2 else 0
+    return int(steps[np.diff(steps, prepend=NEVER) > UNEVEN * usual_gap].max())
 
 
 def final_gain_notes(timing: Timing) -> list[Notice]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from analysis.stats.bootstrap import BLOCK
 from analysis.stats.changes import level
-from analysis.stats.estimates import Band, Estimate, combine, estimate
+from analysis.stats.estimates import Band, Estimate, average, combine, estimate
 from analysis.stats.prepared import PreparedLog
 from analysis.stats.ranking import final_statistic
 from analysis.stats.results import Group
@@ -110,7 +110,8 @@ def fit_hill(copies: np.ndarray, values: np.ndarray, ceiling: float = math.inf) 
 def dose_groups(prepared: PreparedLog, groups: Sequence[Group], statistic: str) -> list[list[Group]]:
     """For each dose series and kind, those of `groups` that have the statistic."""
     found = []
-    for family in dose_families(prepared):
+    # A dose's effect is its gain at the end, which a span does not give.
+    for family in () if prepared.settings.between else dose_families(prepared):
         arms = [timing.arm.name for timing in family]
         for kind in prepared.kinds:
             own = [
@@ -128,9 +129,13 @@ def dose_slope(groups: Sequence[Group], statistic: str) -> Estimate:
 
 
 def find_doses(
-    prepared: PreparedLog, groups: Sequence[Group], measure: Measure, goal: float | None = None
+    seeds: Sequence[PreparedLog], groups: Sequence[Group], measure: Measure, goal: float | None = None
 ) -> tuple[DoseSeries, ...]:
-    """Fit each dose series. `goal` is a share, by default halfway from chance to 1, or a gain, by default ln 2."""
+    """Fit each dose series of one log, or of pooled ones.
+
+    `goal` is a share, by default halfway from chance to 1, or a gain, by default ln 2.
+    """
+    prepared = seeds[0]
     if goal is not None and not 0 < goal < (1 if measure.is_share else math.inf):
         wanted = "an accuracy between 0 and 1" if measure.is_share else "a gain above 0"
         raise InputError(f"the level must be {wanted}, not {goal:g}")
@@ -139,13 +144,14 @@ def find_doses(
     for own in dose_groups(prepared, groups, statistic):
         first = own[0]
         points = [DosePoint(group.arm, group.copies or 0, group.get(statistic)) for group in own]
-        controls = prepared.probes(prepared.controls, first.kind, measure)
+        controls = [seed.probes(seed.controls, first.kind, measure) for seed in seeds]
         if (
             statistic == "final_gain"
         ):  # the controls' gain net of themselves; their uncertainty is in the others'
             points.append(DosePoint("controls", 0, Estimate(0.0, 0.0, 0.0)))
-        elif measure.is_share and controls:
-            points.append(DosePoint("controls", 0, level(controls, controls.series[:, -1], True)))
+        elif measure.is_share and all(controls):
+            ends = [level(probes, probes.series[:, -1], True) for probes in controls if probes]
+            points.append(DosePoint("controls", 0, average(ends) if len(ends) > 1 else ends[0]))
         points.sort(key=lambda point: point.copies)
         default = (1 + np.nan_to_num(first.chance)) / 2 if measure.is_share else math.log(2)
         sought = goal or float(default)
@@ -186,12 +192,16 @@ def _fit(points: Sequence[DosePoint], ceiling: float, goal: float) -> tuple[np.n
 
 
 def dose_families(prepared: PreparedLog) -> list[list[Timing]]:
-    """The sets of injected arms that differ only in their count, in times or in copies."""
+    """The sets of taught arms that differ only in their count, in times or in copies."""
     ranges = _ranges(prepared.log)
     alike: dict[tuple, dict[tuple, list[Timing]]] = defaultdict(lambda: defaultdict(list))
-    for timing in prepared.timings:
+    for timing in prepared.cohorts:
         regime = timing.arm.regime
-        if within := ranges.get(timing.arm.name):
+        if not prepared.mean_copies(timing) or prepared.is_replaced(timing):
+            continue
+        if not regime_named(regime).injected:
+            alike[regime, "unknown steps"][()].append(timing)
+        elif within := ranges.get(timing.arm.name):
             alike[regime, "within", *within][()].append(timing)
         elif timing.has_common_pattern:
             starts, gaps = np.unique(timing.at[:, 0]), np.diff(timing.common_pattern[0]).tolist()

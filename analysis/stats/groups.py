@@ -23,6 +23,11 @@ from probes.measures import Measure
 UNCORRECTED = Notice(
     "uncorrected", "No corrected values: they need 2 injected facts and 2 control facts with such probes."
 )
+REPLACED = Notice(
+    "replaced",
+    "Another version of some or all of these facts is taught later, so no forgetting, decay or threshold is "
+    "measured. Facts that stay as they are need an arm of their own for that.",
+)
 
 
 def measure_groups(prepared: PreparedLog, measure: Measure, mask: np.ndarray | None = None) -> list[Group]:
@@ -32,17 +37,19 @@ def measure_groups(prepared: PreparedLog, measure: Measure, mask: np.ndarray | N
 
 def _group(prepared: PreparedLog, cell: Cell) -> Group:
     probes, timing, measure = cell.probes, cell.timing, cell.measure
+    design, (first, last) = prepared.design(measure), cell.end_rows
     found = {
-        "start": level(probes, probes.series[:, 0], measure.is_share),
-        "end": level(probes, probes.series[:, -1], measure.is_share),
+        "start": level(probes, probes.series[:, first], measure.is_share),
+        "end": level(probes, probes.series[:, last], measure.is_share),
     }
-    if len(prepared.index.steps) > 1:
-        alone = Compared(probes, None, prepared.index)
+    if len(design.index.steps) > 1:
+        alone = Compared(probes, None, design.index)
         found["change"] = alone.gain(cell.final_changes(alone))
         if cell.controls:
             found["final_gain"] = cell.compared.gain(cell.final_changes(cell.compared))
     if measure.needs == "ranks" and prepared.log.first_rank is not None:
-        found |= _median_ranks(probes, prepared.log.first_rank[:, probes.columns])
+        found |= _median_ranks(probes, prepared.log.first_rank[cell.end_rows][:, probes.columns])
+    related = {other for fact in timing.schedule_of for other in prepared.versions.others(fact)}
     counts = [len(prepared.log.probes[column].choices) for column in probes.columns]
     group = Group(
         timing.arm.name,
@@ -54,16 +61,23 @@ def _group(prepared: PreparedLog, cell: Cell) -> Group:
         probes=len(probes.owners),
         chance=float(np.mean(1 / np.array(counts))) if measure.has_chance and all(counts) else math.nan,
         undermined=prepared.undermined(measure, cell.kind),
+        versions_in=frozenset(
+            arm.name for arm in prepared.arms if related and not related.isdisjoint(arm.facts)
+        ),
+        replaced=design.is_replaced(timing),
+        copies=prepared.mean_copies(timing) or None,
     )
-    if not prepared.is_injected(timing):
+    if not prepared.is_injected(cell):
         return group
     peak, read_at = _peak_and_loss(cell)
+    if group.replaced:
+        peak.pop("lost", None)
     return replace(
         group,
         estimates=found | peak,
         encounters=timing.at.shape[1],
         interval=timing.interval,
-        copies=prepared.mean_copies(timing),
+        copies=design.mean_copies(timing),
         last_encounter=round(timing.of_final(timing.at)[cell.schedules].mean()),
         peak_read_at=read_at,
     )
@@ -126,17 +140,23 @@ def _median_ranks(probes: Probes, ranks: np.ndarray) -> dict[str, Estimate]:
 def with_paper_metrics(
     prepared: PreparedLog, measure: Measure, groups: Iterable[Group], mask: np.ndarray | None = None
 ) -> Iterator[Group]:
-    """Yield the injected ones of `measure_groups`, with the metrics of Chang et al. and the notes on them."""
-    pairs = [pair for pair in zip(prepared.cells(measure, mask), groups, strict=True) if pair[1].injected]
+    """Yield the taught ones of `measure_groups`, with the metrics of Chang et al. and the notes on them."""
+    pairs = [pair for pair in zip(prepared.cells(measure, mask), groups, strict=True) if pair[1].taught]
     on_controls: dict[tuple, Metrics] = {}  # by kind and timing, which arms often share
     for cell, group in track(pairs, "Measuring") if len(prepared.timings) > MANY_ARMS else pairs:
+        if not group.injected:  # those metrics need the steps of the encounters
+            yield group
+            continue
         if not measure.is_share:
             # One control corrects nothing, but still shows what noise and drift give.
             controls = cell.controls or prepared.probes(prepared.controls, cell.kind, measure, mask)
             group = _with_maxima(group, prepared, cell, controls, on_controls)
         elif not group.peak_read_at:
             group = replace(group, notes=(UNCORRECTED,))
-        yield replace(group, notes=(*group.notes, *final_gain_notes(cell.timing)))
+        notes = [] if cell.between else final_gain_notes(cell.timing)
+        if group.replaced:
+            notes.append(REPLACED)
+        yield replace(group, notes=(*group.notes, *notes))
 
 
 def _with_maxima(
@@ -148,6 +168,8 @@ def _with_maxima(
 ) -> Group:
     timing, index, fence = cell.timing, prepared.index, prepared.settings.fence
     t, range_notes = prepared.fit_range(timing)
+    if group.replaced:
+        t, range_notes = t[:0], []
     values = raw.measure(cell.probes, cell.schedules, timing, index, t)
     metrics = {"raw": raw.summarise(values, t, cell.probes.resampler, fence)}
     if controls:

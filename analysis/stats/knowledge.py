@@ -9,6 +9,7 @@ from analysis.stats.bootstrap import ratio
 from analysis.stats.changes import Compared
 from analysis.stats.estimates import Estimate, average, difference, estimate
 from analysis.stats.prepared import PreparedLog
+from probes.log.types import regime_named
 from probes.measures import LOGPROB, SPECIFIC
 
 
@@ -30,7 +31,7 @@ def specific_shares(prepared: PreparedLog) -> tuple[Share, ...]:
     has_foils = ~np.isnan(prepared.scores[SPECIFIC]).all(0)
     arms: dict[str, dict[str, tuple[Estimate, Estimate]]] = defaultdict(dict)
     for cell, plain in zip(prepared.cells(SPECIFIC), prepared.cells(LOGPROB, has_foils), strict=True):
-        if not (cell.controls and plain.compared.controls and prepared.is_injected(cell.timing)):
+        if not (cell.controls and plain.compared.controls and regime_named(cell.timing.arm.regime).taught):
             continue
         # Both gains are resampled by the foils' teams, so that they pair up.
         paired = Compared(

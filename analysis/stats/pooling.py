@@ -3,19 +3,22 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from analysis.stats.decay import x_intercept
-from analysis.stats.estimates import Estimate, average, estimate
+from analysis.stats.estimates import Band, Estimate, average, difference, estimate
 from analysis.stats.groups import in_tokens
 from analysis.stats.results import CONTRASTED, Contrast, Group
 from analysis.stats.run import Analysis
-from analysis.stats.verdicts import Claims
+from analysis.stats.updates import Update
+from analysis.stats.verdicts import Claims, JointTest
 
 AVERAGED = (
+    "start",
     "end",
     "change",
     "peak",
@@ -65,8 +68,11 @@ class Pool:
     @cached_property
     def table(self) -> tuple[Group, ...]:
         """The groups that all seeds have."""
+        return self.pooled([run.table for run in self.runs])
+
+    def pooled(self, tables: Sequence[Sequence[Group]]) -> tuple[Group, ...]:
         members = defaultdict(list)
-        for group in (group for run in self.runs for group in run.table):
+        for group in (group for table in tables for group in table):
             members[group.arm, group.kind, group.measure].append(group)
         return tuple(self._pooled(same) for same in members.values() if len(same) == len(self.runs))
 
@@ -77,7 +83,29 @@ class Pool:
 
     @cached_property
     def claims(self) -> Claims:
-        return Claims(self.table if all(run.log for run in self.runs) else ())
+        table = self.table if all(run.log for run in self.runs) else ()
+        return Claims(table, bool(self.runs[0].settings.between), self._gap)
+
+    def _gap(self, first: Group, second: Group) -> Estimate:
+        gaps = []
+        for run in self.runs:
+            gains = {g.arm: g.final_gain for g in run.in_measure(first.measure) if g.kind == first.kind}
+            gaps.append(difference(gains[first.arm], gains[second.arm]))
+        return self.mean(gaps)
+
+    @cached_property
+    def analysis(self) -> "Pooled":
+        first = self.runs[0]
+        groups = tuple(group for group in self.in_own_measure().values() if group.taught)
+        return Pooled(
+            first.source,
+            first.settings,
+            groups,
+            log=first.log,
+            prepared=first.prepared,
+            table=self.table,
+            pool=self,
+        )
 
     @cached_property
     def contrasts(self) -> tuple[Contrast, ...]:
@@ -94,6 +122,8 @@ class Pool:
         if len(same) == 1:
             return first
         found = {name: self.mean([group.get(name) for group in same]) for name in AVERAGED}
+        for name in ("start", "end", "peak") if first.measure.is_share else ():
+            found[name] = replace(found[name], low=max(found[name].low, 0), high=min(found[name].high, 1))
         for prefix in ("", "corrected_"):  # an x-intercept follows from the pooled line, and is no mean
             crossing = x_intercept(found[f"{prefix}intercept"], found[f"{prefix}decay_constant"])
             if found["corrected_effectivity"].positive is False:
@@ -103,3 +133,54 @@ class Pool:
                 crossing, first, run.settings.tokens_per_step, run.meta
             )
         return replace(first, estimates=found, undermined=any(group.undermined for group in same))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pooled(Analysis):
+    """Seeds as one analysis, so that they get a run's findings and tables. Its `log` only gives their design."""
+
+    pool: Pool = field(repr=False)
+    shared_test: JointTest | None = None  # of a report that claims more than this analysis does
+
+    @property
+    def seeds(self) -> Sequence[Analysis]:
+        return self.pool.runs
+
+    @property
+    def held_out_loss(self) -> dict[str, Any] | None:
+        losses = [run.held_out_loss for run in self.seeds if run.held_out_loss]
+        if len(losses) < len(self.seeds):
+            return None
+        return losses[0] | {end: float(np.mean([loss[end] for loss in losses])) for end in ("start", "end")}
+
+    @cached_property
+    def claims(self) -> Claims:
+        return self.pool.claims
+
+    @cached_property
+    def test(self) -> JointTest:
+        return self.shared_test or super().test
+
+    @cached_property
+    def leakage(self) -> tuple[Group, ...]:
+        return self.pool.pooled([run.leakage for run in self.seeds])
+
+    @cached_property
+    def updates(self) -> tuple[Update, ...]:
+        """Those that all seeds have, at the same scored steps."""
+        members = defaultdict(list)
+        for update in (update for run in self.seeds for update in run.updates):
+            members[update.arm, update.replaces, update.kind, update.steps.tobytes()].append(update)
+        return tuple(self._pooled_update(same) for same in members.values() if len(same) == len(self.seeds))
+
+    def _pooled_update(self, same: Sequence[Update]) -> Update:
+        names = ("lead_before", "lead_at_peak", "lead", "fall", "cost")
+        found: dict[str, Any] = {name: self.pool.mean([getattr(own, name) for own in same]) for name in names}
+        if len({update.cost_measure for update in same}) > 1:
+            found["cost"] = Estimate()
+        # The band only bounds the crossover. It spans the seeds' own bands, which errs on the wide side.
+        value, low, high = np.array(
+            [(own.curve.value, own.curve.low, own.curve.high) for own in same]
+        ).swapaxes(0, 1)
+        curve = Band(value.mean(0), low.min(0), high.max(0))
+        return replace(same[0], curve=curve, copies=np.mean([update.copies for update in same], 0), **found)

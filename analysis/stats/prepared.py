@@ -12,12 +12,13 @@ from analysis.stats.changes import Changes, Compared, Probes
 from analysis.stats.corrected import CrossFit, by_fact
 from analysis.stats.design import Design, gather_notes
 from analysis.stats.settings import Settings
-from analysis.stats.timing import Timing, time_arm
+from analysis.stats.timing import Timing
+from analysis.stats.versions import Versions
 from factcurve_core.errors import InputError
 from fictional_knowledge.schema import kinds_in_order
-from probes.choices import Choices
+from probes.choices import Choices, choice_sets
 from probes.log.notices import Notice
-from probes.log.types import Arm, ProbeLog, regime_named
+from probes.log.types import ProbeLog, regime_named
 from probes.measures import MEASURES, Measure
 
 HOW_TO_GET = {
@@ -39,6 +40,7 @@ class Cell:
     probes: Probes
     controls: Probes | None  # None for the controls themselves, and where there are fewer than two
     compared: Compared  # the same two, but matched by answer where the design allows
+    between: tuple[int, int] | None
 
     @cached_property
     def schedules(self) -> np.ndarray:
@@ -50,7 +52,14 @@ class Cell:
         """(probes, 1): the last scored step before each one's first encounter."""
         return self.timing.baseline[self.schedules, :1]
 
+    @property
+    def end_rows(self) -> list[int]:
+        """The rows at which the levels `start` and `end` are read."""
+        return self.compared.index.row(np.array(self.between)).tolist() if self.between else [0, -1]
+
     def final_changes(self, compared: Compared) -> Changes:
+        if self.between:
+            return compared.changes(np.full_like(self.start, self.between[0]), np.array(self.between[1]))
         return compared.changes(self.start, np.array(compared.index.last))
 
     @cached_property
@@ -74,10 +83,10 @@ class PreparedLog(Design):
         self._columns: dict[str, dict[int, list[int]]] = {kind: defaultdict(list) for kind in self.kinds}
         for column, probe in enumerate(log.probes):
             self._columns[probe.kind][probe.fact].append(column)
-        self._probed = set(self.owners.tolist())
-        super().__init__(log.arms, log.injections, log.steps, self._probed, settings.for_log(log.meta))
+        probed, versions = set(self.owners.tolist()), Versions(log.probes)
+        super().__init__(log.arms, log.injections, log.steps, probed, settings.for_log(log.meta), versions)
         self.notices = [item if isinstance(item, Notice) else Notice("other", item) for item in log.warnings]
-        self._offsets = Choices(log.probes).offsets
+        self.choice_offsets = Choices(log.probes).offsets
         self._resamplers: dict[tuple, tuple[Resampler, bool]] = {}
         self._cells: dict[Measure, list[Cell]] = {}
 
@@ -92,22 +101,54 @@ class PreparedLog(Design):
                 f"'{measure.name}'; it has {', '.join(own.name for own in self.scores)}. "
                 f"{HOW_TO_GET[str(measure.needs)]}"
             )
+        steps = self.design(measure).index.steps
+        for step in self.settings.between or ():
+            if step not in steps:
+                nearest = [*steps[steps < step][-1:], *steps[steps > step][:1]]
+                raise InputError(
+                    f"--between: {self.log.source} has no {measure.label} at step {step}. Take a step that has, "
+                    f"such as {' or '.join(map(str, nearest))}."
+                )
+
+    def has_span(self, measure: Measure) -> bool:
+        """Whether the measure was scored at both steps of `between`."""
+        return bool(np.isin(self.settings.between or (), self.design(measure).index.steps).all())
+
+    def design(self, measure: Measure) -> Design:
+        """Replies come only at some of the scored steps, so their measures are timed on those."""
+        return self._of_replies if measure.needs == "replies" else self
 
     @cached_property
-    def cohorts(self) -> list[Timing]:
-        """Every arm with probes. One that was never injected is timed from the log's first step."""
-        injected, start = {timing.arm.name: timing for timing in self.timings}, [int(self.index.steps[0])]
-        found = []
-        for arm in self.log.arms or [Arm("all", "watch", tuple(sorted(self._probed)))]:
-            unseen = {fact: start for fact in arm.facts if fact in self._probed and fact not in self.copies}
-            if arm.name in injected:
-                found.append(injected[arm.name])
-            elif unseen:
-                found.append(time_arm(arm, unseen, self.index, self.window))
-        return found
+    def _of_replies(self) -> Design:
+        assert self.log.replies
+        steps = self.log.replies.steps
+        return Design(self.arms, self.log.injections, steps, self.probed, self.settings, self.versions)
 
-    def is_injected(self, timing: Timing) -> bool:
-        return any(timing is own for own in self.timings)
+    @cached_property
+    def answer_logprob(self) -> np.ndarray | None:
+        """(rows, probes): each whole answer's log probability, where the log has versions and can give that."""
+        log = self.log
+        if not self.versions.pairs:
+            return None
+        if log.span == "target" and log.reduce == "sum":
+            return log.logprob
+        if log.span == "target" and log.offsets is not None:
+            return log.logprob * np.diff(log.offsets)
+        if log.choice_logprob is None:
+            return None
+        sums = np.full(log.logprob.shape, np.nan)
+        for alike in choice_sets(log.probes, self.choice_offsets, range(len(log.probes))):
+            sums[:, alike.members] = alike.right(log.choice_logprob[:, alike.columns])
+        return sums
+
+    def mean_copies(self, timing: Timing) -> float:
+        """0 where they are not known. Those of a `trained` arm are in the log's meta."""
+        return super().mean_copies(timing) or float(
+            (self.log.meta.get("copies") or {}).get(timing.arm.name) or 0
+        )
+
+    def is_injected(self, cell: Cell) -> bool:
+        return any(cell.timing is own for own in self.design(cell.measure).timings)
 
     def undermined(self, measure: Measure, kind: str) -> bool:
         """It holds for all arms if it does for one, so that the arms are judged by the same evidence."""
@@ -123,8 +164,8 @@ class PreparedLog(Design):
         if mask is None and measure in self._cells:
             return self._cells[measure]
         controls = {kind: self.probes(self.controls, kind, measure, mask) for kind in self.kinds}
-        cells = []
-        for timing in self.cohorts:
+        cells, design = [], self.design(measure)
+        for timing in design.cohorts if self.has_span(measure) else ():
             for kind, others in controls.items():
                 probes = self.probes(sorted(timing.schedule_of), kind, measure, mask)
                 if probes is None:
@@ -134,7 +175,8 @@ class PreparedLog(Design):
                 pair = probes, others
                 if others and not measure.cancels_answer:
                     pair = blocking.match_by_answer(probes, others, self.log)
-                cells.append(Cell(timing, kind, measure, probes, others, Compared(*pair, self.index)))
+                compared = Compared(*pair, design.index)
+                cells.append(Cell(timing, kind, measure, probes, others, compared, self.settings.between))
         if mask is None:
             self._cells[measure] = cells
         return cells
@@ -142,9 +184,9 @@ class PreparedLog(Design):
     def probes(
         self, facts: list[int], kind: str, measure: Measure, mask: np.ndarray | None = None
     ) -> Probes | None:
-        columns = self._find(facts, kind)
+        columns = self.columns(facts, kind)
         columns = columns if mask is None else columns[mask[columns]]
-        scores = np.ascontiguousarray(self.scores[measure][:, columns].T)
+        scores = np.ascontiguousarray(self._at_own_steps(measure, columns).T)
         scores = scores.astype(np.result_type(scores, np.float32), copy=False)
         scores[np.isinf(scores)] = np.nan
         if measure.needs:  # leave out the probes with no foil or choices
@@ -157,16 +199,24 @@ class PreparedLog(Design):
         probes = Probes(columns, self.owners[columns], scores, scores, np.ones(len(columns)), resampler)
         if foils is not None and not has_teams:
             return blocking.widen_for_foils(probes, self.owners[foils[columns]])
-        return blocking.centre_by_choices(probes, self.log, self._offsets, measure)
+        return blocking.centre_by_choices(probes, self.log, self.choice_offsets, measure, self.versions)
 
-    def _find(self, facts: list[int], kind: str) -> np.ndarray:
+    def _at_own_steps(self, measure: Measure, columns: np.ndarray | slice) -> np.ndarray:
+        values, design = self.scores[measure][:, columns], self.design(measure)
+        return values if design is self else values[self.index.row(design.index.steps)]
+
+    def resampler(self, facts: list[int]) -> Resampler:
+        return self._resampler(facts, None)[0]
+
+    def columns(self, facts: list[int], kind: str) -> np.ndarray:
         return np.array([column for fact in facts for column in self._columns[kind].get(fact, ())], int)
 
     def _resampler(self, facts: list[int], foils: np.ndarray | None) -> tuple[Resampler, bool]:
         key = (foils is None, *facts)
         if key not in self._resamplers:
-            teams = None if foils is None else blocking.foil_teams(facts, self.owners, foils)
-            resampler = Resampler(facts, self.settings.resamples, self.settings.seed, teams or ())
+            teams = None if foils is None else blocking.foil_teams(facts, self.owners, foils, self.versions)
+            clusters = teams or self.versions.clusters(facts)
+            resampler = Resampler(facts, self.settings.resamples, self.settings.seed, clusters)
             self._resamplers[key] = resampler, teams is not None
         return self._resamplers[key]
 
@@ -174,12 +224,21 @@ class PreparedLog(Design):
         """For the values of single facts, which stay as they were logged."""
         controls = self.probes(self.controls, cell.kind, cell.measure)
         controls = replace(controls, series=controls.scores) if controls and controls.facts > 1 else None
-        return Compared(replace(cell.probes, series=cell.probes.scores), controls, self.index)
+        return Compared(replace(cell.probes, series=cell.probes.scores), controls, cell.compared.index)
 
     def log_warnings(self, measure: Measure) -> list[Notice]:
         """All that there is to say before anything is measured."""
         warnings = [*self.notices, *self.warnings]
-        known = np.isfinite(self.scores[measure])
+        if self.versions.pairs and self.answer_logprob is None:
+            text = (
+                "Some facts replace others, but there is no lead: it needs whole targets' log probabilities."
+            )
+            warnings.append(Notice("no-lead", text))
+        last = self.design(measure).index.last
+        if last < self.index.last:
+            text = f"The last replies are of step {last:,}, so the {measure.label} ends there."
+            warnings.append(Notice("replies-end-early", text))
+        known = np.isfinite(self._at_own_steps(measure, slice(None)))
         known = known[:, known.any(0)] if measure.needs else known
         if missing := known.size - np.count_nonzero(known):
             text = f"{missing:,} of {known.size:,} scores are missing or not finite, and are left out."
@@ -211,7 +270,7 @@ class PreparedLog(Design):
         )
         for timing in self.cohorts:
             for kind in self.kinds:
-                own = absent[self._find(sorted(timing.schedule_of), kind)]
+                own = absent[self.columns(sorted(timing.schedule_of), kind)]
                 if own.any():
                     notes.append((timing.arm.name, kind, [whole if own.all() else part]))
                 elif len(own):

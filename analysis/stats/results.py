@@ -9,6 +9,7 @@ import numpy as np
 
 from analysis.stats.estimates import Estimate, difference
 from probes.log.notices import Notice
+from probes.log.types import regime_named
 from probes.measures import LOGPROB, Measure
 
 # The metrics of Chang et al. come from three estimators, and `Group.get` tells those apart by a prefix.
@@ -100,10 +101,12 @@ class Group:
     undermined: bool = False  # a warning says that this measure cannot show knowledge on this kind of probe
     stratum: str | None = None
     notes: tuple[Notice, ...] = ()
+    versions_in: frozenset[str] = frozenset()  # the arms that hold other versions of its facts
+    replaced: bool = False  # another version is taught later, so the group has no loss, decay or threshold
+    copies: float | None = None  # of a fact's passage in all, as a mean over the arm's facts
     # Only for an arm that was injected:
     encounters: int | None = None
     interval: int | None = None  # steps between encounters, where they are evenly spaced
-    copies: float | None = None  # of a fact's passage in all, as a mean over the arm's facts
     last_encounter: int | None = None  # its step, as a mean over the arm's facts
     peak_read_at: tuple[int, int] | None = (
         None  # the first and last step at which a fact's `peak_gain` is read
@@ -124,8 +127,14 @@ class Group:
         return self.encounters is not None
 
     @property
+    def taught(self) -> bool:
+        """Whether the model trained on its facts: they were injected, or are in the user's own data."""
+        regime = regime_named(self.regime)
+        return self.injected or (regime.taught and not regime.injected)
+
+    @property
     def final_gain(self) -> Estimate:
-        """The change from before the first encounter to the end of the log, net of the controls."""
+        """The change from before the first encounter to the end of the log, or over `between`, net of the controls."""
         return self.get("final_gain")
 
     @property

@@ -18,9 +18,11 @@ from analysis.stats.groups import measure_groups, with_metrics, with_paper_metri
 from analysis.stats.knowledge import Share, specific_shares
 from analysis.stats.prepared import PreparedLog
 from analysis.stats.ranking import Ranking, rank_arms
+from analysis.stats.replies import find_leakage
 from analysis.stats.results import MANY_ARMS, Contrast, Group, Metrics, Split, contrast
 from analysis.stats.settings import Settings
 from analysis.stats.splits import Strata, stratify
+from analysis.stats.updates import Update, find_updates
 from analysis.stats.verdicts import Claims, JointTest, Verdict, joint_test
 from fictional_knowledge.schema import kinds_in_order
 from probes.log.notices import Notice
@@ -34,7 +36,7 @@ DEFAULTS = Settings()
 class Analysis:
     source: str
     settings: Settings  # with the window, the IQR factor and the tokens per step filled in
-    groups: tuple[Group, ...]  # the injected ones, in the settings' measure
+    groups: tuple[Group, ...]  # the taught ones, in the settings' measure
     contrasts: tuple[Contrast, ...] = ()
     splits: tuple[Split, ...] = ()
     warnings: tuple[Notice, ...] = ()
@@ -61,8 +63,13 @@ class Analysis:
 
     @property
     def arms(self) -> list[str]:
-        """The injected ones."""
+        """The taught ones."""
         return list(dict.fromkeys(group.arm for group in self.groups))
+
+    @property
+    def seeds(self) -> Sequence["Analysis"]:
+        """The runs that it is the mean of."""
+        return [self]
 
     @property
     def held_out_loss(self) -> dict[str, Any] | None:
@@ -75,7 +82,19 @@ class Analysis:
 
     @cached_property
     def claims(self) -> Claims:
-        return Claims(self.table if self.log else ())
+        return Claims(self.table if self.log else (), bool(self.settings.between))
+
+    @cached_property
+    def updates(self) -> tuple[Update, ...]:
+        return find_updates(self.prepared, self.claims.evidence) if self.prepared else ()
+
+    @cached_property
+    def leakage_curves(self) -> tuple[Curve, ...]:
+        return find_leakage(self.prepared) if self.prepared else ()
+
+    @cached_property
+    def leakage(self) -> tuple[Group, ...]:
+        return tuple(curve.group for curve in self.leakage_curves)
 
     @cached_property
     def dose_slopes(self) -> dict[tuple[str, str], Estimate]:
@@ -83,13 +102,32 @@ class Analysis:
         series = dose_groups(self.prepared, self.claims.evidence, "final_gain") if self.prepared else []
         return {(own[0].regime, own[0].kind): dose_slope(own, "final_gain") for own in series}
 
+    def claimed(self) -> tuple[list[Estimate], list[Estimate]]:
+        """All that the findings may call clear: estimates that only count above 0, and those that count either way."""
+        rises = [
+            *self.claims.rises,
+            *self.dose_slopes.values(),
+            *(group.get("change") for group in self.leakage),
+        ]
+        either_way = self.claims.either_way
+        for update in self.updates:
+            either_way += [update.lead_at_peak, update.lead, update.cost]
+            rises.append(update.fall)
+        return rises, either_way
+
     @cached_property
     def test(self) -> JointTest:
-        return joint_test([*self.claims.rises, *self.dose_slopes.values()], self.claims.either_way)
+        return joint_test(*self.claimed())
 
     @cached_property
     def verdicts(self) -> tuple[Verdict, ...]:
         return self.claims.verdicts(self.test)
+
+    def old_answer_returns(self, update: Update) -> bool | None:
+        """Whether it clearly leads at the end. None if the new one never clearly led, or the log ends there."""
+        if not self.test.above(update.lead_at_peak) or not update.fall.known:
+            return None
+        return self.test.sign(update.lead) == -1
 
     @cached_property
     def rankings(self) -> tuple[Ranking, ...]:
@@ -105,11 +143,12 @@ class Analysis:
 
     @cached_property
     def doses(self) -> tuple[DoseSeries, ...]:
-        return find_doses(self.prepared, self.groups, self.measure, self.level) if self.prepared else ()
+        logs = [run.prepared for run in self.seeds if run.prepared]
+        return find_doses(logs, self.groups, self.measure, self.level) if logs else ()
 
 
 def analyze(log: ProbeLog, settings: Settings = DEFAULTS, by: str | Path | None = None) -> Analysis:
-    """Measure every injected arm and kind of probe.
+    """Measure every arm and kind of probe.
 
     `by` adds the same metrics for strata of probes: "initial", or the path of an overlap file.
     """
@@ -129,12 +168,14 @@ def remeasure(result: Analysis, measure: Measure) -> Analysis:
     assert prepared
     groups = tuple(with_paper_metrics(prepared, measure, result.in_measure(measure)))
     completed = {(group.arm, group.kind, measure): group for group in groups}
+    # The notes are on windows and fits, which a span does not use. Each group still has its own.
+    notes = [] if result.settings.between else gather_notes((g.arm, g.kind, g.notes) for g in groups)
     return replace(
         result,
         settings=replace(result.settings, measure=measure.name),
         groups=groups,
         contrasts=_contrasts(groups, result.settings),
-        warnings=(*prepared.log_warnings(measure), *gather_notes((g.arm, g.kind, g.notes) for g in groups)),
+        warnings=(*prepared.log_warnings(measure), *notes),
         table=tuple(completed.get((g.arm, g.kind, g.measure), g) for g in result.table),
     )
 
@@ -152,7 +193,7 @@ def _contrasts(groups: Sequence[Group], settings: Settings) -> tuple[Contrast, .
     done = set()
     for first, second in itertools.combinations(ordered, 2):
         alike = first.regime == second.regime or first.interval == second.interval
-        if first.kind != second.kind:
+        if first.kind != second.kind or second.arm in first.versions_in:
             continue
         if settings.all_contrasts or arms <= 3 or (alike and (second.arm, second.kind) not in done):
             found += contrast(first, second, (first.arm, second.arm, first.kind))
@@ -173,7 +214,7 @@ def _split(prepared: PreparedLog, measure: Measure, strata: Strata) -> Split:
     for low, high in itertools.product(*parts) if len(parts) == 2 else ():
         if (low.arm, low.kind) == (high.arm, high.kind):
             contrasts += contrast(high, low, (str(high.stratum), str(low.stratum), f"{low.arm}, {low.kind}"))
-    arms = [timing.arm.name for timing in prepared.timings]
+    arms = [timing.arm.name for timing in prepared.cohorts]
     ordered = sorted(itertools.chain(*parts), key=lambda g: (arms.index(g.arm), prepared.kinds.index(g.kind)))
     return Split(strata.by, strata.description, tuple(ordered), tuple(contrasts))
 

@@ -25,6 +25,7 @@ class Settings:
     tokens_per_step: int | None = None  # None takes the log's
     measure: str = LOGPROB.name
     all_contrasts: bool = False  # every pair of arms, also where there are many
+    between: tuple[int, int] | None = None  # two scored steps: gains and verdicts are then of that span
 
     def __post_init__(self) -> None:
         measure_named(self.measure)
@@ -42,6 +43,10 @@ class Settings:
             raise InputError(f"resamples must be from 200 to {MAX_RESAMPLES:,}, not {self.resamples}")
         if self.seed < 0:
             raise InputError(f"seed must be 0 or more, not {self.seed}")
+        if self.between is not None:
+            object.__setattr__(self, "between", tuple(self.between))  # a list will do
+            if len(self.between) != 2 or self.between[0] >= self.between[1]:
+                raise InputError("between takes two scored steps, the earlier first, as in --between 100,200")
 
     @property
     def fence(self) -> float:

@@ -2,14 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from analysis.stats.estimates import ROUNDING, TAIL, Estimate, average
-from analysis.stats.results import MANY_ARMS, Contrast, Group, contrast
+from analysis.stats.estimates import ROUNDING, TAIL, Estimate, average, difference
+from analysis.stats.results import MANY_ARMS, Contrast, Group
 from probes.log.types import regime_named
 from probes.measures import LOGPROB, Measure
 
@@ -71,16 +71,25 @@ class Verdict:
     shown: Group  # the same probes in the measure that is easiest to read
     logprob: Group
     test: JointTest
+    of_span: bool = (
+        False  # it is about the change between two steps: a gain is `learned`, and a fall `forgetting`
+    )
 
     @property
     def rose(self) -> bool | None:
         """Whether the evidence is above the controls' after the last encounter, or else at the end."""
+        if self.of_span:
+            return self.test.above(self.evidence.final_gain)
         at_peak = self.test.above(self.evidence.peak_gain)
         return self.stayed if self.stayed or at_peak is None else at_peak
 
     @property
     def stayed(self) -> bool | None:
-        return self.test.above(self.evidence.final_gain)
+        return None if self.of_span else self.test.above(self.evidence.final_gain)
+
+    @property
+    def fell(self) -> bool | None:
+        return self.test.above(self.evidence.final_gain.scaled(-1)) if self.of_span else None
 
     @property
     def learned(self) -> bool | None:
@@ -92,12 +101,16 @@ class Verdict:
 
     @property
     def forgetting(self) -> bool | None:
+        if self.evidence.replaced:
+            return None
+        if self.of_span:
+            return self.fell
         return self.test.above(self.evidence.lost) if self.rose else None
 
     @property
     def likelier(self) -> bool | None:
         """Whether the answers' log probability rose, which familiarity alone can do."""
-        return Verdict(self.logprob, self.logprob, self.logprob, self.test).rose
+        return Verdict(self.logprob, self.logprob, self.logprob, self.test, self.of_span).rose
 
     def _as_knowledge(self, gained: bool | None) -> bool | None:
         return None if gained and self.evidence.measure.includes_familiarity else gained
@@ -112,21 +125,29 @@ def pairs_to_contrast(names: Sequence[str]) -> list[tuple[str, str]]:
 class Claims:
     """The estimates of one run, or of pooled seeds, that its report may speak of. `--measure` changes none."""
 
-    def __init__(self, table: Sequence[Group]) -> None:
+    def __init__(
+        self,
+        table: Sequence[Group],
+        of_span: bool = False,
+        gap: Callable[[Group, Group], Estimate] | None = None,
+    ) -> None:
+        """`gap` gives one group's final gain minus another's, where that is known better than from the two."""
+        self._of_span = of_span
+        self._gap = gap or (lambda first, second: difference(first.final_gain, second.final_gain))
         by_place: dict[tuple[str, str], dict[Measure, Group]] = {}
         for group in table:
             by_place.setdefault((group.arm, group.kind), {})[group.measure] = group
         self._by_place = by_place
-        self._candidates = [_strictest(own) for own in by_place.values() if own[LOGPROB].injected]
+        self._candidates = [_strictest(own) for own in by_place.values() if own[LOGPROB].taught]
         self.evidence = [own[0] for own in self._candidates]
         self.differences = self._between_arms()
-        self.lost_together = self._lost_together()
+        self.lost_together = {} if of_span else self._lost_together()
         # Plain changes are all there is to say of watched facts, and of a log in which nothing has a verdict.
         judged = any(group.final_gain.positive is not None for group in self.evidence)
         self.changes = []
         for own in by_place.values():
             regime = regime_named(own[LOGPROB].regime)
-            if not judged or not (regime.injected or regime.is_control):
+            if not judged or not (regime.taught or regime.is_control):
                 plain = dict.fromkeys(measure.shown_as for measure in own if measure.shown_as in own)
                 self.changes += [own[measure] for measure in (*plain, LOGPROB) if measure]
 
@@ -134,10 +155,15 @@ class Claims:
         found = []
         for kind in dict.fromkeys(group.kind for group in self.evidence):
             arms = {group.arm: group for group in self.evidence if group.kind == kind}
-            for first, second in pairs_to_contrast(list(arms)) if any(map(_may_rise, arms.values())) else ():
-                if arms[first].measure is arms[second].measure:
-                    found += contrast(arms[first], arms[second], (first, second, kind), ["final_gain"])
-        return found
+            if not self._of_span and not any(map(_may_rise, arms.values())):
+                continue
+            for first, second in pairs_to_contrast(list(arms)):
+                # Two versions share their inputs, so they are not independent. Their lead compares them.
+                if arms[first].measure is arms[second].measure and second not in arms[first].versions_in:
+                    found.append(
+                        Contrast(first, second, kind, "final_gain", self._gap(arms[first], arms[second]))
+                    )
+        return [item for item in found if item.difference.known]
 
     def _lost_together(self) -> dict[str, Estimate]:
         """By kind, the mean loss of the arms that gained. It can be clear where no single arm's is."""
@@ -155,8 +181,8 @@ class Claims:
         for own in self._candidates:
             logprob = self._by_place[own[0].arm, own[0].kind][LOGPROB]
             for group in own if own[0] is logprob else [*own, logprob]:
-                found += [group.peak_gain, group.final_gain]
-            found += [group.lost for group in own if _may_rise(group)]
+                found += [group.final_gain.scaled(-1) if self._of_span else group.peak_gain, group.final_gain]
+            found += [group.lost for group in own if _may_rise(group) and not self._of_span]
         return found
 
     @property
@@ -172,9 +198,12 @@ class Claims:
         for own in self._candidates:
             groups = self._by_place[own[0].arm, own[0].kind]
             each = [
-                Verdict(g, groups.get(g.measure.shown_as or g.measure, g), groups[LOGPROB], test) for g in own
+                Verdict(
+                    g, groups.get(g.measure.shown_as or g.measure, g), groups[LOGPROB], test, self._of_span
+                )
+                for g in own
             ]
-            found.append(next((verdict for verdict in each if verdict.rose), each[0]))
+            found.append(next((verdict for verdict in each if verdict.rose or verdict.fell), each[0]))
         return tuple(found)
 
 

@@ -91,8 +91,10 @@ def aligned_curves(pool: Pool) -> dict[Key, AlignedMeanCurve]:
     """Those of the runs' groups whose facts share one spacing, the same in every run."""
     found = defaultdict(list)
     for run in pool.runs:
+        wanted = {(group.arm, group.kind) for group in run.groups if group.injected and not group.replaced}
         for cell in run.prepared.cells(run.measure) if run.prepared else ():
-            if cell.timing.arm.name in run.arms and cell.timing.has_common_pattern and cell.cross_fit:
+            measurable = (cell.timing.arm.name, cell.kind) in wanted
+            if measurable and cell.timing.has_common_pattern and cell.cross_fit:
                 found[cell.timing.arm.name, cell.kind].append(cell)
     return {
         key: AlignedMeanCurve(pool, cells)

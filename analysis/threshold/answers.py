@@ -13,6 +13,7 @@ import numpy as np
 from analysis.stats.bootstrap import ratio
 from analysis.stats.design import crowding, gather_notes
 from analysis.stats.estimates import Estimate, estimate
+from analysis.stats.groups import REPLACED
 from analysis.stats.results import Group
 from analysis.stats.run import Analysis, remeasure
 from analysis.stats.setups import hash_of
@@ -233,6 +234,11 @@ def _group_threshold(
     model, curve, notes = fit.models.get(key), fit.curves.get(key), list(fit.schedule_notes(group))
     crossing = group.get("x_intercept_log10_steps"), group.get("x_intercept_log10_tokens")
     found = GroupThreshold(group.arm, group.regime, group.kind, fit.distinguishable(group))
+    if group.replaced:
+        return replace(found, notes=(REPLACED,))
+    if fit.first.log and not group.injected:
+        text = "No threshold: it needs the steps at which the facts were shown."
+        return replace(found, notes=(Notice("no-prediction", text),))
     if found.distinguishable is False:
         what = "What one encounter adds" if fit.measure.jumps else "What it learned"
         return replace(

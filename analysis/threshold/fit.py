@@ -27,6 +27,8 @@ class ThresholdFit:
         if not runs:
             raise InputError("there is no run to find a threshold in")
         self.first, self.measure, self.pool = runs[0], runs[0].measure, Pool(runs)
+        if self.first.settings.between:
+            raise InputError("a threshold is of the whole run, so analyse the log without `between`")
         for run in runs[1:]:
             if run.log is None or _shape(run) != _shape(self.first):
                 raise InputError(

@@ -19,6 +19,12 @@ Out = Annotated[
     Path | None, typer.Option(help="Write the page, the figures, and CSV and LaTeX tables to this folder.")
 ]
 Details = Annotated[bool, typer.Option("--details", help="Print every table, not only the main one.")]
+Between = Annotated[
+    str | None,
+    typer.Option(
+        metavar="A,B", help="Give gains, contrasts and verdicts from scored step A to scored step B."
+    ),
+]
 Unit = StrEnum("Unit", ["steps", "tokens"])
 
 
@@ -29,6 +35,7 @@ def analyze(
     by: Annotated[
         str | None, typer.Option(help="Also split by 'initial' log probability, or by an overlap file.")
     ] = None,
+    between: Between = None,
     details: Details = False,
     level: Annotated[
         float | None,
@@ -68,7 +75,7 @@ def analyze(
         builders.check_run_folder(out)
     result = replace(Reader.of(locals()).analyze(log, by, facts), level=level)
     options = {"weight_decay": weight_decay, "published": published}
-    show_report(builders.run_report(result, None, details, **options), as_json, out)
+    show_report(builders.run_report(result, None, details, **options), as_json, out, details)
 
 
 @app.command()
@@ -117,7 +124,8 @@ def threshold(
     level: Annotated[
         float | None,
         typer.Option(
-            help="With --measure accuracy, the accuracy that counts as learned.", show_default="0.5"
+            help="With a share such as --measure accuracy, the share that counts as learned.",
+            show_default="0.5",
         ),
     ] = None,
     corpus_tokens: Annotated[
@@ -182,7 +190,7 @@ def threshold(
         from_arm=from_arm,
         from_run=other,
     )
-    show_report(builders.threshold_report(results[0], found, details), as_json, out)
+    show_report(builders.threshold_report(results[0], found, details), as_json, out, details)
 
 
 @app.command()
@@ -197,6 +205,7 @@ def compare(
     out: Out = None,
     unit: Annotated[Unit, typer.Option(help="Of the x-intercept.", case_sensitive=False)] = Unit.steps,
     pool: Annotated[bool, typer.Option(help="Pool unlabelled runs that differ only in seed.")] = True,
+    between: Between = None,
     details: Details = False,
     as_json: JsonFlag = False,
     measure: logs.MeasureOption = logs.DEFAULT_MEASURE,
@@ -229,4 +238,4 @@ def compare(
     if unit == "tokens" and (unknown := [r.source for r in results if not r.settings.tokens_per_step]):
         raise InputError(f"{unknown[0]} does not say how many tokens a step holds. Give --tokens-per-step.")
     found = comparison.compare(results, [label or None for label, _ in parts], pool)
-    show_report(builders.comparison_report(found, unit.value, details), as_json, out)
+    show_report(builders.comparison_report(found, unit.value, details), as_json, out, details)

@@ -77,7 +77,9 @@ def print_table(
     console.print()
 
 
-def show_report(report: "Report", as_json: bool = False, folder: Path | None = None) -> None:
+def show_report(
+    report: "Report", as_json: bool = False, folder: Path | None = None, details: bool = False
+) -> None:
     """Print a report, and with a `folder` also write its files."""
     page = None
     if folder:  # first, since a reader that closes the pipe ends the command
@@ -98,6 +100,9 @@ def show_report(report: "Report", as_json: bool = False, folder: Path | None = N
                 print_table(table.columns, table.rows, table.title, table.note)
             else:
                 say(f"{table.title}\n")
+        if details and report.methods:
+            say("Methods")
+            _paragraph(report.methods)
     for warning in report.warnings:
         warn(warning)
     if page:

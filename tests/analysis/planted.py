@@ -7,8 +7,9 @@ import numpy as np
 
 from fictional_knowledge.schema import PAPER_KINDS, Probe
 from injection.schedule import as_schedule, expand_schedule
+from probes.choices import Choices
 from probes.foils import choose_foils
-from probes.log.types import Arm, Injection, ProbeLog
+from probes.log.types import Arm, Injection, ProbeLog, Replies
 
 
 @dataclass(frozen=True)
@@ -167,4 +168,76 @@ def quiz_log(
         choice_logprob=table.reshape(last + 1, -1).astype(np.float32),
         greedy=rank == 1,
         first_rank=rank.astype(np.int32),
+    )
+
+
+def versions_log(*arms, replaces=None, controls=16, last=120, noise=0.0, spread=0.0, popularity=1.5, seed=0):
+    """Balanced biographies with 2 attributes of 8 values. `replaces` maps a new arm's name to an old arm's.
+
+    A person's score for a value is its popularity, plus the planted curve of each version that has it, plus noise.
+    Values have 1 to 3 tokens, and the log holds means per token.
+    """
+    rng, log = np.random.default_rng(seed), planted_log(*arms, controls=controls, last=last, probes=2)
+    by_name, facts = {arm.name: list(arm.facts) for arm in log.arms}, len(log.passages)
+    targets, people, older = np.zeros((facts, 2), int), np.arange(facts), {}
+    for own in by_name.values():
+        targets[own] = np.transpose([rng.permutation(len(own)) % 8 for _ in range(2)])
+    for new, old in (replaces or {}).items():
+        pairs = dict(zip(by_name[new], by_name[old], strict=False))
+        targets[list(pairs)] = (targets[list(pairs.values())] + [1, 3]) % 8
+        people[list(pairs)] = list(pairs.values())
+        older |= pairs
+    table = -9 + np.random.default_rng(7).normal(0, popularity, (2, 8)) * np.ones((last + 1, facts, 1, 1))
+    table += noise * (rng.standard_normal(table.shape) / np.sqrt(last)).cumsum(0)  # (rows, people, 2, 8)
+    table += noise * rng.standard_normal(table.shape[1:])
+    for arm in arms:
+        for fact in by_name[arm.name]:
+            size = rng.lognormal(-(spread**2) / 2, spread)
+            table[:, people[fact], [0, 1], targets[fact]] += size * arm.curve(log.steps)[:, None]
+    table, targets = table[:, people].reshape(last + 1, -1, 8), targets.ravel()
+    probes = tuple(
+        replace(
+            probe,
+            input=f"Person {people[probe.fact]} has as {probe.index}",
+            target=f"v{probe.index}{target}",
+            choices=tuple(f"v{probe.index}{value}" for value in range(8)),
+            replaces=older.get(probe.fact),
+        )
+        for probe, target in zip(log.probes, targets, strict=True)
+    )
+    sums, tokens, choices = table.reshape(last + 1, -1), 1 + targets % 3, Choices(probes)
+    return replace(
+        log,
+        probes=probes,
+        logprob=(table[:, np.arange(len(probes)), targets] / tokens).astype(np.float32),
+        offsets=np.r_[0, tokens.cumsum()],
+        choice_logprob=sums.astype(np.float32),
+        measures={"margin": choices.margin(sums), "accuracy": choices.accuracy(sums)},
+    )
+
+
+def with_replies(log, steps):
+    """The model says nothing useful at step 0, and later its likeliest choice."""
+    picks = Choices(log.probes).picks(log.choice_logprob[np.searchsorted(log.steps, steps)])
+    texts = [
+        [f" {p.choices[pick]}, I think" if step else " the" for p, pick in zip(log.probes, row, strict=True)]
+        for step, row in zip(steps, picks, strict=True)
+    ]
+    return replace(log, replies=Replies(np.array(steps), np.array(texts, object)))
+
+
+def at_steps(log, steps):
+    """The log of a trace that has only these steps."""
+    rows = np.searchsorted(log.steps, steps)
+    arrays = ("steps", "logprob", "choice_logprob", "greedy", "first_rank")
+    thinned = {name: getattr(log, name)[rows] for name in arrays if getattr(log, name) is not None}
+    return replace(log, **thinned, measures={name: values[rows] for name, values in log.measures.items()})
+
+
+def without_injections(log, **regimes):
+    """Give the named arms a regime that has no injections."""
+    arms = tuple(replace(arm, regime=regimes.get(arm.name, arm.regime)) for arm in log.arms)
+    facts = {fact for arm in arms if arm.name in regimes for fact in arm.facts}
+    return replace(
+        log, arms=arms, injections=tuple(item for item in log.injections if item.fact not in facts)
     )

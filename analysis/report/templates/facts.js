@@ -47,11 +47,19 @@ function stepSlider(fact, lists) {
   return make("div", { class: "slider" }, label, nudge(-1, "‹", "Earlier step"), slider, nudge(1, "›", "Later step"));
 }
 
+// A probe's replies over training. Each holds from its step until the next one listed.
+function replyNodes(replies) {
+  if (!replies.length) return [];
+  const items = replies.flatMap(([step, text, answered]) =>
+    [make("dt", {}, `from step ${step}`), make("dd", {}, make("bdi", { class: answered ? "reply right" : "reply wrong" }, text.trim() || "(nothing)"))]);
+  return [make("dl", { class: "replies", "aria-label": "Replies" }, ...items)];
+}
+
 function detail(fact) {
   const lists = fact.probes.map(() => make("div", { class: "choices" }));
   const head = make("tr", {}, ...["kind", "probe", "first", "last"].map((name) => make("th", { class: name === "probe" ? "text" : "" }, name)));
-  const probes = fact.probes.map(([kind, input, target, , ends], i) =>
-    make("tr", {}, make("td", {}, kind), make("td", { class: "text" }, `${input} `, make("b", {}, target), lists[i]), ...numbers(ends)));
+  const probes = fact.probes.map(([kind, input, target, , ends, replies], i) =>
+    make("tr", {}, make("td", {}, kind), make("td", { class: "text" }, `${input} `, make("b", {}, target), lists[i], ...replyNodes(replies)), ...numbers(ends)));
   const cell = make("td", { colspan: COLUMNS.length }, factChart(fact));
   if (hasPicks && fact.probes.some(([, , , choices]) => choices.length)) cell.append(stepSlider(fact, lists));
   cell.append(make("table", {}, make("tbody", {}, head, ...probes)));
