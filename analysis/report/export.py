@@ -14,7 +14,7 @@ from analysis.stats.curves import fact_values
 from analysis.stats.estimates import Estimate
 from analysis.stats.results import ESTIMATORS, GAINS, METRICS, Contrast, Group, Metrics, table_rows
 from analysis.stats.run import Analysis
-from probes.answers import gives_answer
+from probes.answers import answered
 from probes.choices import Choices
 from probes.log.notices import Notice
 
@@ -268,14 +268,14 @@ def _curve_rows(result: Analysis) -> Iterator[Row]:
 def _reply_rows(result: Analysis) -> Iterator[Row]:
     if result.log is None or result.log.replies is None:
         return
-    log, (steps, texts) = result.log, result.log.replies
+    log, steps, texts = result.log, result.log.replies.steps, result.log.replies.texts
     arms = {fact: arm.name for arm in log.arms for fact in arm.facts}
-    for probe, replies in zip(log.probes, texts.T.tolist(), strict=True):
+    right = answered(log)[np.searchsorted(log.steps, steps)]  # (reply rows, probes)
+    for probe, replies, scores in zip(log.probes, texts.T.tolist(), right.T.tolist(), strict=True):
         names = {"fact": probe.fact, "kind": probe.kind, "index": probe.index, "arm": arms.get(probe.fact)}
         names |= {"input": probe.input, "target": probe.target}
-        answered = {reply: gives_answer(reply, probe.answers) for reply in set(replies)}
-        for step, reply in zip(steps.tolist(), replies, strict=True):
-            yield names | {"step": step, "reply": reply, "answered": answered[reply]}
+        for step, reply, score in zip(steps.tolist(), replies, scores, strict=True):
+            yield names | {"step": step, "reply": reply, "answered": score}
 
 
 def _measurement_rows(result: Analysis) -> Iterator[Row]:

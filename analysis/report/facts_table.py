@@ -12,7 +12,7 @@ from analysis.report.types import Row
 from analysis.report.wording import Scale, printable
 from analysis.stats.prepared import PreparedLog
 from fictional_knowledge.schema import kinds_in_order
-from probes.answers import gives_answer
+from probes.answers import answered
 from probes.choices import UNSCORED, Choices
 from probes.log.types import ProbeLog
 
@@ -31,16 +31,18 @@ def _mean_of_probes(values: np.ndarray) -> np.ndarray:
     return np.ma.masked_invalid(values).mean(1).filled(np.nan)
 
 
-def _reply_changes(log: ProbeLog, column: int) -> list[tuple[int, str, bool]]:
-    """One probe's replies, as the step from which each was given, its text, and whether it is right."""
+def _reply_changes(log: ProbeLog) -> list[list[tuple[int, str, bool]]]:
+    """Each probe's replies, as the step from which each was given, its text, and whether it is right."""
+    changes: list[list[tuple[int, str, bool]]] = [[] for _ in log.probes]
     if log.replies is None:
-        return []
-    texts, answers = log.replies.texts[:, column].tolist(), log.probes[column].answers
-    return [
-        (int(log.replies.steps[row]), printable(text), gives_answer(text, answers))
-        for row, text in enumerate(texts)
-        if row == 0 or text != texts[row - 1]
-    ]
+        return changes
+    steps, texts = log.replies.steps, log.replies.texts  # (reply rows,) and (reply rows, probes)
+    right = answered(log)[np.searchsorted(log.steps, steps)] == 1
+    is_new = np.ones(texts.shape, bool)
+    is_new[1:] = texts[1:] != texts[:-1]
+    for row, column in np.argwhere(is_new):
+        changes[column].append((int(steps[row]), printable(texts[row, column]), bool(right[row, column])))
+    return changes
 
 
 def facts_table(prepared: PreparedLog, scale: Scale) -> Row:
@@ -57,7 +59,7 @@ def facts_table(prepared: PreparedLog, scale: Scale) -> Row:
     points = max(FEWEST_POINTS, CURVE_NUMBERS // max(1, sum(map(len, columns.values()))))
     rows = scored[np.unique(np.linspace(0, len(scored) - 1, points).round().astype(int))]
     values = values[rows].astype(float)  # (points, probes)
-    ends, picks = values[[0, -1]], _picks(log)
+    ends, picks, replies = values[[0, -1]], _picks(log), _reply_changes(log)
 
     facts = []
     for fact, by_kind in sorted(columns.items()):
@@ -66,8 +68,8 @@ def facts_table(prepared: PreparedLog, scale: Scale) -> Row:
         probes = []
         for number in numbers:
             probe = log.probes[number]
-            scores, replies = rounded(ends[:, number]), _reply_changes(log, number)
-            probes.append([probe.kind, probe.input, probe.target, probe.choices, scores, replies])
+            scores = rounded(ends[:, number])
+            probes.append([probe.kind, probe.input, probe.target, probe.choices, scores, replies[number]])
         facts.append(
             {
                 "fact": fact,

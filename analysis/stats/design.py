@@ -72,9 +72,12 @@ class Design:
     def is_replaced(self, timing: Timing) -> bool:
         """Whether another version of one of the arm's facts is taught after it, so that a loss is not forgetting."""
         for fact in timing.schedule_of:
-            last = self._encounters.get(fact, [NEVER])[-1]
-            for other in self.versions.others(fact):
-                if other in self._trained or self._encounters.get(other, [NEVER])[-1] > last:
+            for other in self.versions.others(fact) & self.taught:
+                if fact in self._encounters and other in self._encounters:
+                    is_later = self._encounters[other][-1] > self._encounters[fact][-1]
+                else:  # the log lacks the steps, so the newer version is taken to come later
+                    is_later = self.versions.replaces.get(other) == fact
+                if is_later:
                     return True
         return False
 

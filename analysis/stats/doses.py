@@ -223,7 +223,8 @@ def dose_families(prepared: PreparedLog) -> list[list[Timing]]:
 def _ranges(log: ProbeLog) -> dict[str, list[int]]:
     """By arm, the `within` from which its steps were drawn. Injections alone do not show it."""
     names, ranges = {arm.name for arm in log.arms}, {}
-    for position, entry in enumerate((log.meta.get("config") or {}).get("schedule") or ()):
+    schedule = (log.meta.get("config") or log.meta).get("schedule")  # a trace may have one without a config
+    for position, entry in enumerate(schedule or ()):
         if isinstance(entry, dict) and entry.get("within"):
             # An arm without a name is called after its regime, and after its position too if that is taken.
             numbered = f"{entry['regime']}-{position}"

@@ -1,5 +1,6 @@
 """What the model says: how often taught answers leak to other subjects, and one fact's replies to quote."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from analysis.stats.curves import Curve
 from analysis.stats.prepared import PreparedLog
 from analysis.stats.results import Group
 from analysis.stats.timing import encounters_by_fact
-from probes.answers import gives_answer, normalised_words
+from probes.answers import answered, gives_answer, normalised_words
 from probes.choices import UNSCORED, Choices
 from probes.log.types import ProbeLog, regime_named
 from probes.measures import Measure
@@ -31,44 +32,51 @@ LEAKAGE_IN_CHOICES = replace(
 )
 
 
+Words = tuple[str, ...]
+
+
+def _leaks_in_replies(texts: np.ndarray, own: Sequence[str], taught: set[Words]) -> np.ndarray:
+    """From one probe's (rows,) replies and its `own` answers to (rows,): whether each begins with a taught one."""
+    leaks = {}
+    for text in set(texts.tolist()):
+        words = tuple(normalised_words(text))
+        is_taught = any(words[:length] in taught for length in range(1, len(words) + 1))
+        leaks[text] = is_taught and not gives_answer(text, own)
+    return np.array([leaks[text] for text in texts.tolist()])
+
+
+def _leaks_in_picks(
+    picks: np.ndarray, choices: Sequence[str], own: Sequence[str], taught: set[Words]
+) -> np.ndarray:
+    """The same from the (rows,) numbers of its likeliest choices. It is NaN where there is none."""
+    right = {tuple(normalised_words(answer)) for answer in own}
+    spelt = [tuple(normalised_words(choice)) for choice in choices]
+    leaking = [number for number, words in enumerate(spelt) if words in taught and words not in right]
+    return np.where(picks == UNSCORED, np.nan, np.isin(picks, leaking))
+
+
 def find_leakage(prepared: PreparedLog) -> tuple[Curve, ...]:
     """For each kind of probe in the controls and in the watched facts: from replies, or else from choices."""
     log, between = prepared.log, prepared.settings.between
-    taught = {
-        tuple(normalised_words(answer))
-        for probe in log.probes
-        if probe.fact in prepared.taught
-        for answer in probe.answers
-    }
+    answers = {answer for probe in log.probes if probe.fact in prepared.taught for answer in probe.answers}
+    taught = {tuple(normalised_words(answer)) for answer in answers} - {()}
     if not taught:
         return ()
+    # `said` is (rows, probes).
     if log.replies and len(log.replies.steps) > 1 and np.isin(between or (), log.replies.steps).all():
-        measure, steps = LEAKAGE_IN_REPLIES, log.replies.steps
+        measure, steps, said = LEAKAGE_IN_REPLIES, log.replies.steps, log.replies.texts
     elif log.choice_logprob is not None and len(log.steps) > 1:
-        measure, steps = LEAKAGE_IN_CHOICES, log.steps
-        picks = Choices(log.probes).picks(log.choice_logprob)  # (rows, probes)
+        measure, steps, said = LEAKAGE_IN_CHOICES, log.steps, Choices(log.probes).picks(log.choice_logprob)
     else:
         return ()
-    lengths = {len(words) for words in taught} - {0}
 
     def leaked(column: int) -> np.ndarray:
-        """Return (rows,): 1 or 0, and NaN where the probe has no pick."""
         probe = log.probes[column]
         # Another version's answer is about this very subject, so it has not leaked.
         own = [answer for version in (probe, *prepared.versions.rivals(column)) for answer in version.answers]
-        if log.replies and measure is LEAKAGE_IN_REPLIES:
-            texts, which = np.unique(log.replies.texts[:, column], return_inverse=True)
-            said = [normalised_words(text) for text in texts]
-            is_taught = [any(tuple(words[:length]) in taught for length in lengths) for words in said]
-            return np.array(
-                [hit and not gives_answer(t, own) for t, hit in zip(texts, is_taught, strict=True)]
-            )[which]
-        wrong = {tuple(normalised_words(choice)) for choice in probe.choices}
-        wrong -= {tuple(normalised_words(answer)) for answer in own}
-        leaks = [
-            n for n, choice in enumerate(probe.choices) if tuple(normalised_words(choice)) in wrong & taught
-        ]
-        return np.where(picks[:, column] == UNSCORED, np.nan, np.isin(picks[:, column], leaks))
+        if measure.needs == "replies":
+            return _leaks_in_replies(said[:, column], own, taught)
+        return _leaks_in_picks(said[:, column], probe.choices, own, taught)
 
     first, last = np.searchsorted(steps, between or steps[[0, -1]])
     curves = []
@@ -133,9 +141,9 @@ def example_replies(log: ProbeLog) -> Example | None:
         before, after = np.searchsorted(steps, [shown[0], shown[-1]], "right").tolist()
         rows = {"before": before - 1, "at the peak": after}
     rows["at the end"] = len(steps) - 1
-    replies = []
+    replies, right = [], answered(log)[np.searchsorted(log.steps, steps), column]
     for when, row in rows.items():
         if 0 <= row < len(steps):
             text = str(log.replies.texts[row, column])
-            replies.append(Reply(when, int(steps[row]), text, gives_answer(text, probe.answers)))
+            replies.append(Reply(when, int(steps[row]), text, bool(right[row] == 1)))
     return Example(probe.fact, probe.input, probe.target, replies)

@@ -13,9 +13,9 @@ class Versions:
 
     def __init__(self, probes: Sequence[Probe] = ()) -> None:
         self._probes = probes
-        replaces = {probe.fact: probe.replaces for probe in probes if probe.replaces is not None}
+        self.replaces = {probe.fact: probe.replaces for probe in probes if probe.replaces is not None}
         self._family: dict[int, set[int]] = {}
-        for new, old in replaces.items():
+        for new, old in self.replaces.items():
             family = self._family.get(new, {new}) | self._family.get(old, {old})
             self._family |= dict.fromkeys(family, family)
 

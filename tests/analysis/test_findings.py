@@ -13,7 +13,7 @@ from fictional_knowledge import InputError
 from probes.log.notices import Notice
 from probes.log.types import EVAL_LOSS, Arm, Series
 from probes.measures import MEASURES
-from tests.analysis.planted import Planted, planted_log, quiz_log
+from tests.analysis.planted import Planted, planted_log, quiz_log, with_replies
 
 SLOW = Planted("slow", steps=tuple(range(0, 100, 10)), gain=0.3, decay=0.1)
 QUICK = Planted("quick", gain=1.5, decay=0.4)
@@ -55,7 +55,7 @@ def quiz():
 
 @pytest.mark.parametrize("measure", MEASURES)
 def test_verdicts_use_the_strictest_evidence_whatever_the_measure(quiz, measure):
-    assert verdicts(quiz, measure=measure) == {
+    assert verdicts(with_replies(quiz, [0, 30, 60]), measure=measure) == {
         "stays": ("margin", True, True, False, True),
         "fades": ("margin", True, True, True, True),
         "gone": ("margin", True, False, True, True),

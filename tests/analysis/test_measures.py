@@ -14,7 +14,7 @@ from fictional_knowledge import InputError
 from fictional_knowledge.schema import PAPER_KINDS
 from probes.log.types import EVAL_LOSS, Arm, Series
 from probes.measures import ACCURACY, MEASURES
-from tests.analysis.planted import Planted, planted_log, quiz_log
+from tests.analysis.planted import Planted, planted_log, quiz_log, with_replies
 
 QUICK = Settings(window=10, resamples=200)
 KIND = PAPER_KINDS[0]
@@ -88,6 +88,7 @@ def test_a_final_gain_is_the_same_wherever_it_is_read_also_with_missing_scores(q
         return np.where(rng.random(values.shape) < 0.2, np.nan, values)
 
     log = replace(quiz, logprob=holed(quiz.logprob), measures={k: holed(v) for k, v in quiz.measures.items()})
+    log = with_replies(log, log.steps[::20])
     result, values = measured(log, measure), MEASURES[measure].compute(log).astype(float)
     change = values[-1] - values[0]
     (group,) = result.groups

@@ -12,7 +12,7 @@ from analysis.report.drawing import chart_figure
 from analysis.report.files import save_report
 from analysis.report.palette import GREY, PALETTE
 from analysis.report.types import Chart, Extras, Line, Plot, Report, Table
-from tests.analysis.planted import Planted, quiz_log
+from tests.analysis.planted import Planted, quiz_log, with_replies
 
 MARKUP = '</script><img src=x onerror="document.title=1"><b>$\\frac{ costs $5 & {{ 7 * 7 }} <!--'
 ARMS = ["$\\oops$ <i>arm", "once", "日本語の" + "_very_long" * 8]
@@ -59,6 +59,8 @@ def log():
     meta = log.meta | {"model": "tiny", "config": {"train": {"lr": 3e-4}, "long": "x" * 300}}
     log.choice_logprob[7, :8] = -1
     log.choice_logprob[9, 3] = np.nan
+    log = with_replies(log, [0, 20, 40])
+    log.replies.texts[1, 0] = f"{MARKUP}\x1b\u202e"
     return replace(log, probes=(first, *log.probes[1:]), passages=passages, meta=meta)
 
 
@@ -314,3 +316,12 @@ def test_a_print_has_everything_at_full_size_and_in_dark_ink(facts):
     assert facts.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(255, 255, 255)"
     facts.evaluate("dispatchEvent(new Event('afterprint'))")
     assert facts.locator("details[open]").count() == 1
+
+
+def test_a_fact_shows_its_replies_over_training_as_text(facts, log):
+    facts.click("#rows tr.fact button")
+    replies = facts.locator(".replies").first
+    assert replies.locator("dt").all_text_contents() == [f"from step {step}" for step in (0, 20, 40)]
+    assert replies.locator(".wrong").all_text_contents() == ["the", f"{MARKUP}\\x1b\\u202e"]
+    assert replies.locator(".right").all_text_contents() == [log.replies.texts[2, 0].strip()]
+    assert not replies.locator("img").count()

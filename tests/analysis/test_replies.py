@@ -105,7 +105,8 @@ def test_trained_arms_get_verdicts_and_doses_from_two_rows():
     assert [point.copies for point in result.doses[0].points] == [0, 1, 4, 16] and result.doses[0].rises
     assert not result.warnings and "encounter" not in " ".join(result.findings)
     extras = run_report(result).extras()
-    assert [plot.draw() for plot in extras.plots][0] and extras.csv["facts"][0]["copies"] == 1
+    charts = [plot.draw() for plot in extras.plots]
+    assert charts[0] and extras.csv["facts"][0]["copies"] == 1
     assert not any(group.model for group in find_thresholds(result).groups)
     assert compare([result, result], ["a", "b"]).contrasts
 
@@ -126,7 +127,7 @@ def test_a_sparse_trace_gets_verdicts_and_doses(steps, has_config):
     log = scheduled_log(
         schedule, lambda ages: np.sqrt((ages > 0).sum(1)), 32, last=400, noise=0.05, drift=0.01
     )
-    result = analysed(at_steps(log if has_config else replace(log, meta={}), steps))
+    result = analysed(at_steps(log if has_config else replace(log, meta={"schedule": schedule}), steps))
     assert [group.final_gain.value for group in result.groups] == pytest.approx([1, 2, 4], abs=0.08)
     assert [verdict.likelier for verdict in result.verdicts] == [True] * 3
     assert [point.copies for point in result.doses[0].points] == [0, 1, 4, 16]

@@ -104,6 +104,14 @@ def test_the_terminal_opens_with_the_verdicts_and_the_findings_of_the_json(cli, 
     assert not re.search(r"decade|paper's|none \(|\bnan\b|\binf\b", long.out + long.err)
 
 
+def test_between_on_the_command_line_and_a_path_in_python(cli, run):
+    data = json.loads(cli("analyze", run, "--between", "20,100", "--json", *QUICK).out)
+    gains = [group["final_gain"]["value"] for group in data["groups"]]
+    assert gains == pytest.approx([arm.curve(100) - arm.curve(20) for arm in ARMS], abs=0.02)
+    result = analyze(run, Settings(resamples=200, between=(20, 100)))
+    assert (result.findings, result.methods) == (data["findings"], data["methods"])
+
+
 def test_threshold_as_json(cli, run):
     found = cli("threshold", run, "--gain", 1.2, "--interval", "20", "--times", "2,3", "--json", *QUICK).json
     assert [(p["interval"], p["times"]) for p in found["groups"][0]["predictions"]] == [(20, 2), (20, 3)]
@@ -196,6 +204,9 @@ def test_an_overlap_file_for_other_facts_is_refused(cli, run, tmp_path, change, 
         (["analyze", "--by", "inital"], "give 'initial'"),
         (["analyze", "--span", "sentence"], "no scores for the span"),
         (["analyze", "--measure", "accuracy"], "choices"),
+        (["analyze", "--between", "100,20"], "the earlier first"),
+        (["compare", "--between", "20"], "two scored steps"),
+        (["analyze", "--between", "20,999"], "such as 150"),
         (["analyze", "--level", "-1"], "a gain above 0"),
         (["analyze", "--weight-decay"], "needs --out"),
         (["threshold", "--gain", "0"], "above 0"),
