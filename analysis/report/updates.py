@@ -8,7 +8,6 @@ from analysis.report.wording import NONE, Scale, counted, filled, interval, list
 from analysis.stats.estimates import Estimate
 from analysis.stats.run import Analysis
 from analysis.stats.updates import Update
-from probes.log.types import regime_named
 from probes.measures import MEASURES
 
 MOST_QUOTED = 4
@@ -55,11 +54,16 @@ def _takeover(result: Analysis, update: Update) -> Iterator[str]:
 def _afterwards(result: Analysis, update: Update) -> Iterator[str]:
     if not update.fall.known:
         return
+    sign = result.test.sign(update.lead)
     if result.old_answer_returns(update):
         outcome = "The old answers came back"
+    elif sign:
+        outcome = f"At the end, the {'new' if sign > 0 else 'old'} answers lead"
+    elif update.lead.positive or update.lead.scaled(-1).positive:
+        leader = "new" if update.lead.positive else "old"
+        outcome = f"At the end, the {leader} answers may lead, though not by the test of all claims together"
     else:
-        leader = {1: "the new answers lead", 0: "neither clearly leads", -1: "the old answers lead"}
-        outcome = f"At the end, {leader[result.test.sign(update.lead) or 0]}"
+        outcome = "At the end, neither clearly leads"
     shrunk = f", a fall of {interval(update.fall)}" if result.test.above(update.fall) else ""
     yield f"{outcome}: the lead is {interval(update.lead)} at step {update.steps[-1]:,}{shrunk}."
 
@@ -131,11 +135,10 @@ def leakage_findings(result: Analysis) -> Iterator[str]:
     risen = [group for group in result.leakage if result.test.above(group.get("change"))]
     for arm in list(dict.fromkeys(group.arm for group in risen))[:MOST_QUOTED]:
         first, *others = (group for group in risen if group.arm == arm)
-        subjects = "control" if regime_named(first.regime).is_control else "watched"
         what = "reply" if first.measure.needs == "replies" else "likeliest choice"
         also = f" It also rose on {listed([group.kind for group in others])} probes." if others else ""
         yield (
-            f"Taught answers leaked to the {subjects} facts of '{arm}'. The share of their {first.kind} probes whose "
+            f"Taught answers leaked to the untaught facts of '{arm}'. The share of their {first.kind} probes whose "
             f"{what} is wrong, and is a taught fact's answer, rose from {percent(first.get('start'))} to "
             f"{percent(first.get('end'))}{Scale.of(result).over_span}.{also}"
         )

@@ -115,7 +115,7 @@ def evidence_table(result: Analysis) -> Table | None:
     notes = [net_note(Scale.of(result), result.groups), chance_note(shown)]
     if any(verdict.evidence.peak_read_at for verdict in verdicts):
         notes.insert(
-            1, "The first gain is read after each fact's last encounter instead, and the figure marks it."
+            1, "The first gain is read after each fact's last encounter instead, where the curves are marked."
         )
     if any("†" in cell for row in rows for cell in row[4:7]):
         notes.append(
