@@ -104,7 +104,8 @@ def comparison_findings(found: Comparison) -> list[str]:
     for setup in found.setups:
         if len(setup.sources) > 1:
             own = []
-            if pooled := found.pooled.get(setup.label):
+            if setup.label in found.pooled:
+                pooled = found.pooled[setup.label]
                 own = [
                     run_findings(pooled)[0],
                     *update_findings(pooled),

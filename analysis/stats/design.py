@@ -56,9 +56,7 @@ class Design:
             if regime_named(arm.regime).is_control:
                 facts -= encounters.keys()
                 if related := set(filter(self.has_taught_version, facts)):
-                    text = (
-                        f"{len(related)} facts of '{arm.name}' are versions of taught facts, so no controls."
-                    )
+                    text = f"{arm.name}: {len(related)} facts are versions of taught facts, and are left out."
                     self._warn("related-controls", text)
                 self.controls = sorted({*self.controls, *facts} - related)
         self._check()

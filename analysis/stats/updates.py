@@ -68,7 +68,8 @@ class Update:
         ends = (step.value, step.low, step.high)
         if np.isnan(self.copies).all():
             return Estimate()
-        return Estimate(*(float(self.copies[int(end)]) if math.isfinite(end) else end for end in ends))
+        value, low, high = (float(self.copies[int(end)]) if math.isfinite(end) else end for end in ends)
+        return Estimate(value, low, high)
 
 
 def find_updates(prepared: PreparedLog, evidence: Sequence[Group]) -> tuple[Update, ...]:
