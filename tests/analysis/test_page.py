@@ -274,7 +274,7 @@ def test_a_fact_shows_its_text_as_text_its_curve_and_the_pick_at_every_step(log,
             if number > 0 or row not in (7, 9):  # a tie, and a missing score
                 pick = probe.choices[log.choice_logprob[row, 8 * number : 8 * number + 8].argmax()]
                 expected.append([pick, pick == probe.target])
-        marked = facts.locator(".right, .wrong")
+        marked = facts.locator(".choice.right, .choice.wrong")
         assert (
             marked.evaluate_all("(all) => all.map((n) => [n.textContent, n.matches('.right')])") == expected
         )
