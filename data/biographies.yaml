@@ -9,5 +9,8 @@ schedule:  # whole groups of eight people, so that every arm is balanced
   - {regime: duplicate, facts: 0-7, every: 4, times: 28, stagger: 1}
   - {regime: paraphrase, facts: 8-15, every: 4, times: 28, stagger: 1, cycle: true}
   - {regime: control, facts: 16-31}
-probe: {every: 8, around_injections: false}  # nearly every step has an injection
+probe:
+  every: 8
+  around_injections: false  # nearly every step has an injection
+  replies: {every: 40, max_tokens: 8}
 analysis: {measure: accuracy}

@@ -82,7 +82,7 @@ LOGPROB = Measure(
 SPECIFIC = Measure(
     "specific",
     "specific log probability",
-    "that minus its value after other facts' inputs",
+    "the target's score minus its score after other facts' inputs",
     lambda log: log.measures.get("specific"),
     needs="foils",
     per_token=True,

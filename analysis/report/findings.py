@@ -12,6 +12,7 @@ from analysis.stats.run import Analysis
 from analysis.stats.verdicts import Verdict
 from probes.log.notices import CAVEATS, Notice
 from probes.log.types import regime_named
+from probes.measures import ANSWERED
 
 MOST_NAMED = 4  # arms, kinds or differences in one sentence
 
@@ -34,6 +35,7 @@ def run_findings(result: Analysis) -> list[str]:
     return [
         _learned(result, judged),
         *_other_kinds(result, judged),
+        *_replied(result, judged),
         *update_findings(result),
         *caveats(result.warnings),
         *arms_differ(result),
@@ -124,6 +126,25 @@ def _learned(result: Analysis, judged: Sequence[Verdict]) -> str:
         f"{claim}. {when}, the gain in {evidence.name} on {kind} probes is {gains}, in {evidence.unit} and net of "
         "the controls."
     )
+
+
+def _replied(result: Analysis, judged: Sequence[Verdict]) -> Iterator[str]:
+    """How often the replies are right, on the kind that the first sentence quotes."""
+    risen = [verdict for verdict in judged if verdict.rose]
+    kind = _first_kind(risen or judged, result)[0].evidence.kind
+    groups = [group for group in result.in_measure(ANSWERED) if group.kind == kind and group.get("end").known]
+    taught = [group for group in groups if group.taught]
+    if not taught:
+        return
+    write = Scale.of(result, ANSWERED).level
+    sentence = f"On {kind} probes, the share of replies that give the answer"
+    if all(group.get("peak").known for group in taught):
+        sentence += f" is {_by_arm(taught, 'peak', write)} after the last encounter. It"
+    sentence += f" ends at {_by_arm(taught, 'end', write)}"
+    controls = [group for group in groups if regime_named(group.regime).is_control]
+    if controls:
+        sentence += f", against {write(controls[0].get('end'))} for the controls"
+    yield f"{sentence}."
 
 
 def _span(result: Analysis, judged: Sequence[Verdict]) -> Iterator[str]:

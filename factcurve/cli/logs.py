@@ -100,6 +100,7 @@ class Reader:
     tokens_per_step: int | None
     measure: Any
     all_contrasts: bool = False
+    between: str | None = None
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> "Reader":
@@ -115,6 +116,8 @@ class Reader:
 
         chosen = {field.name: getattr(self, field.name) for field in fields(Settings)}
         chosen["preset"], chosen["measure"] = self.preset.value, self.measure.value
+        if self.between is not None:
+            chosen["between"] = tuple(whole_numbers([self.between], "--between"))
         settings = Settings(**chosen)
         if by:
             overlap_file(by)  # refuse a mistake before the log is read
@@ -123,7 +126,7 @@ class Reader:
             return analyze(
                 read_log(path, self.span.value, self.reduce.value, tokens=False, **described), settings, by
             )
-        asked = by or facts or self.schedule or self.window or self.iqr_factor is not None
+        asked = by or facts or self.schedule or self.between or self.window or self.iqr_factor is not None
         if asked or (self.span, self.reduce, self.measure) != ("target", "mean", DEFAULT_MEASURE):
             raise InputError(
                 f"{path} holds finished mean curves, so only --fit-from, --fit-to and --tokens-per-step can "

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from factcurve.cli.output import note, say, show_report, warn
+from factcurve.cli.output import note, print_table, say, show_report, warn
 from factcurve.recipes import copy_recipes, fetch_outside_files, shipped_folder
 from factcurve_core.errors import InputError
 
@@ -120,12 +120,17 @@ def _train(config: "RunConfig", once_checked: Callable[["RunConfig"], None] | No
 
 
 def _report(log: Path, folder: Path, settings: dict[str, Any]) -> None:
-    from analysis import Settings, analyze
+    from analysis import Settings, analyze, example_replies
     from analysis.report.builders import run_report
     from probes import read_log
 
     result = analyze(read_log(log, tokens=False), Settings(**settings))
     show_report(run_report(result), folder=folder)
+    example = example_replies(result.log) if result.log else None
+    if example:
+        rows = [[reply.when, reply.step, reply.text.strip()] for reply in example.replies]
+        title = f"\nThe first taught fact: {example.question} … (answer: {example.answer})"
+        print_table(["when", "step", "the model's reply"], rows, title)
 
 
 @app.command()
