@@ -14,7 +14,8 @@ from factcurve_core.errors import InputError
 from factcurve_core.files import write_text
 from factcurve_core.settings import apply_override, validate
 from fictional_knowledge import Fact, with_clozes
-from fictional_knowledge.schema import list_probes
+from fictional_knowledge.rows import UNNAMED_KIND
+from fictional_knowledge.schema import list_probes, make_fact
 from injection.config import FactsConfig, ModelConfig, RunConfig
 from injection.config_file import load_config
 from injection.models import resolve_model
@@ -22,7 +23,7 @@ from injection.plan import Plan, make_plan
 from injection.schedule import format_numbers
 from probes.design_checks import balance_warning
 from probes.log.types import Arm
-from probes.measures import ACCURACY, SPECIFIC
+from probes.measures import ACCURACY, GREEDY
 from probes.scoring.spans import encode
 
 logger = logging.getLogger("factcurve")
@@ -44,7 +45,7 @@ def design_run(facts_path: Path, model_name: str, out: Path, overrides: Sequence
         apply_override(given, override)
     reading = validate(FactsConfig, given["facts"], "--set facts", Path.cwd())
     written = reading.model_copy(update={"watch": []}).load()  # the run adds the watched ones itself
-    facts = with_clozes(written)
+    facts = [_with_questions_named(fact) for fact in with_clozes(written)]
     candidates = _injectable(facts, facts_path)
     source = resolve_model(validate(ModelConfig, given["model"], "--model", Path.cwd()))
 
@@ -76,6 +77,16 @@ def save_design(config: RunConfig) -> None:
         write_text(path, text)
     elif path.read_bytes() != text.encode():
         logger.info(f"Kept {path}, which differs from the settings of this command.")
+
+
+def _with_questions_named(fact: Fact) -> Fact:
+    """Beside the clozes, a table's own questions need a name that says what they are."""
+    entries = []
+    for entry in fact.entries():
+        if entry.kind == UNNAMED_KIND and entry.cloze.input.rstrip().endswith("?"):
+            entry = entry._replace(kind="question")
+        entries.append(entry)
+    return make_fact(fact.passage, fact.paraphrases, entries, fact.replaces)
 
 
 def _injectable(facts: Sequence[Fact], path: Path) -> list[int]:
@@ -119,7 +130,7 @@ def _arms_and_steps(facts: Sequence[Fact], candidates: list[int]) -> dict[str, A
         "assign_block": block,
         "train": {"steps": steps, "batch_size": ROWS, "warm_moments": 16},
         "probe": {"every": scored_every, "around_injections": False, "replies": {"every": 2 * scored_every}},
-        "analysis": {"measure": ACCURACY.name if has_choices else SPECIFIC.name},
+        "analysis": {"measure": ACCURACY.name if has_choices else GREEDY.name},
     }
 
 

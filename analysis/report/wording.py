@@ -108,9 +108,8 @@ class Scale(NamedTuple):
         if measure.is_share:
             return cls(measure, "percentage points", result.settings.between)
         summed = log is not None and (log.reduce == "sum" or log.span == "first")
-        return cls(
-            measure, "nats per token" if measure.per_token and not summed else "nats", result.settings.between
-        )
+        unit = f"{measure.unit} per token" if measure.per_token and not summed else measure.unit
+        return cls(measure, unit, result.settings.between)
 
     @property
     def name(self) -> str:

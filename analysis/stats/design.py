@@ -12,7 +12,7 @@ from analysis.stats.timing import NEVER, StepIndex, Timing, encounters_before, t
 from analysis.stats.versions import Versions
 from probes.log.notices import Notice
 from probes.log.types import Arm, Injection, ProbeLog, regime_named
-from probes.measures import LOGPROB, Measure
+from probes.measures import LOGPROB, MEASURES, Measure
 
 FEW_FACTS = 5
 UNEVEN = 2  # the longest gap between encounters over the shortest
@@ -139,7 +139,8 @@ class Design:
                 "few-facts",
                 f"Intervals are rough below {FEW_FACTS} facts, and one fact has none: {', '.join(few)}.",
             )
-        if self.index.spacing > 1 and self.timings:
+        # A share has no effectivity or retention, which are what thinning blurs.
+        if self.index.spacing > 1 and self.timings and not MEASURES[self.settings.measure].is_share:
             self._warn(
                 "thinned",
                 f"The log holds one step in {self.index.spacing}. A peak between them is missed, and retention "
@@ -264,7 +265,7 @@ def schedule_warnings(
 ) -> list[Notice]:
     """The warnings that the analysis and the thresholds will give for a run that scores `steps`."""
     facts = {fact for arm in arms for fact in arm.facts} if probed is None else set(probed)
-    design = Design(arms, injections, np.asarray(steps), facts, Settings(window=window))
+    design = Design(arms, injections, np.asarray(steps), facts, Settings(window=window, measure=measure.name))
     # Arms with each fact's own timing and several counts are a dose series, which needs no threshold.
     dosed = len({design.mean_copies(t) for t in design.timings if not t.has_common_pattern}) > 1
     notes = []

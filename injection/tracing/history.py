@@ -159,7 +159,7 @@ def schedule_history(path: Path, facts: Sequence[Fact]) -> History:
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     history = _matched(facts, str(path), *_texts(facts), arms, injections)
-    meta = schedule_meta(schedule, arms) | {"schedule": [arm.model_dump(mode="json") for arm in schedule]}
+    meta = schedule_meta(schedule, arms)
     described = [[asdict(arm) for arm in arms], [asdict(injection) for injection in injections]]
     described.append([meta.get("copies", {})])
     return replace(history, meta=meta, schedule_hash=json_hash(described))

@@ -270,3 +270,21 @@ def test_a_baseline_long_before_an_encounter_gives_a_final_gain_but_no_effectivi
     log = keep_rows(quiz_log(Planted(facts=16, steps=(28,), decay=0), balanced=True), [0, 30, 60])
     (group,) = measured(log, "margin").groups
     assert not group.raw.effectivity.known and group.final_gain.value == pytest.approx(1, abs=1e-4)
+
+
+def test_one_huge_gain_does_not_hide_that_every_fact_was_learned():
+    """Specific log probability has too heavy a tail here for a clear gain; its bounded twin has not."""
+    log = quiz_log(Planted(facts=12, gain=0.0), controls=12, seed=0, last=50, noise=0.05, spread=0.0)
+    taught = np.isin([probe.fact for probe in log.probes], log.arms[0].facts)
+    learned = np.outer(log.steps > log.injections[0].step, taught)
+    first = np.array([probe.fact == log.arms[0].facts[0] for probe in log.probes])
+    own = np.where(learned, -0.1, -3.0) + 0.01 * log.measures["specific"]
+    after_foil = np.where(learned & first, -200.0, -3.0)
+    probes = tuple(replace(probe, choices=()) for probe in log.probes)
+    log = replace(
+        log, probes=probes, logprob=own, measures={"specific": own - after_foil}, choice_logprob=None
+    )
+    (verdict,) = analyze(log).verdicts
+    assert verdict.learned and verdict.evidence.measure.name == "specific_probability"
+    expected = np.exp(-0.1) - 11 / 12 * np.exp(-3.0)
+    assert verdict.evidence.final_gain.value == pytest.approx(expected, abs=0.01)
