@@ -170,10 +170,8 @@ ANSWERED = Measure(
     ceiling=1,
     includes_familiarity=True,
 )
-MEASURES = {
-    measure.name: measure
-    for measure in (LOGPROB, SPECIFIC, SPECIFIC_PROBABILITY, MARGIN, ACCURACY, GREEDY, CALIBRATED, ANSWERED)
-}
+_ALL = (LOGPROB, SPECIFIC, SPECIFIC_PROBABILITY, MARGIN, ACCURACY, GREEDY, CALIBRATED, ANSWERED)
+MEASURES = {measure.name: measure for measure in _ALL}
 
 
 def measure_named(name: str) -> Measure:

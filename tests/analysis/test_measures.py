@@ -133,7 +133,7 @@ def test_an_unknown_regime_is_read_like_any_injected_one():
 def test_curves_and_facts_equal_a_naive_version(quiz):
     result = analyze(quiz, QUICK)
     curves = {(curve.group.arm, curve.group.measure.name): curve for curve in result.curves}
-    assert len(curves) == 12 and curves["control", "margin"].gain is None
+    assert len(curves) == 14 and curves["control", "margin"].gain is None
     by_fact = quiz.measures["margin"].astype(float).reshape(61, 32, 3).mean(2)
     low, high = stats.ttest_1samp(by_fact[:, :16], 0, axis=1).confidence_interval()
     level = curves["once", "margin"].level
