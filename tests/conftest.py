@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+# Before anything imports huggingface_hub: a mistyped model in a test must not reach the hub.
+os.environ["HF_HUB_OFFLINE"] = "1"
+
 
 @pytest.fixture(scope="session")
 def outside_data():
