@@ -25,7 +25,6 @@ class Measure:
     description: str
     compute: Callable[[ProbeLog], np.ndarray | None]  # (rows, probes), with NaN for a probe that has none
     needs: Literal["foils", "choices", "ranks", "replies"] | None = None
-    unit: str = "nats"  # of a gain, unless the measure is a share
     per_token: bool = False  # it follows `reduce`, so its mean over tokens depends on the tokenizer
     is_share: bool = False  # each probe scores 0 or 1, so a maximum says nothing and a goal is a level
     ceiling: float = math.inf
@@ -63,16 +62,6 @@ def _calibrated(log: ProbeLog) -> np.ndarray | None:
     return None if log.choice_logprob is None else calibrated_accuracy(log)
 
 
-def _specific_probability(log: ProbeLog) -> np.ndarray | None:
-    import numpy as np
-
-    # Of several foils the log gives only the mean log probability, which would understate their probability.
-    if "specific" not in log.measures or log.foils is None or log.foils.shape[1] != 1:
-        return None
-    after_foil = log.logprob - log.measures["specific"]
-    return np.exp(log.logprob) - np.exp(after_foil)
-
-
 def _answered(log: ProbeLog) -> np.ndarray | None:
     from probes.answers import answered
 
@@ -100,20 +89,6 @@ SPECIFIC = Measure(
     cancels_answer=True,
     strictness=2,
     undermined_by=("foils-across-arms",),
-)
-# Bounded, so that one fact's large gain does not drown the others' in a small arm.
-SPECIFIC_PROBABILITY = Measure(
-    "specific_probability",
-    "specific probability",
-    "the same in probabilities, for a log with one foil",
-    _specific_probability,
-    needs="foils",
-    unit="probability",
-    per_token=True,
-    ceiling=1,
-    cancels_answer=True,
-    strictness=SPECIFIC.strictness,
-    undermined_by=SPECIFIC.undermined_by,
 )
 ACCURACY = Measure(
     "accuracy",
@@ -170,8 +145,9 @@ ANSWERED = Measure(
     ceiling=1,
     includes_familiarity=True,
 )
-_ALL = (LOGPROB, SPECIFIC, SPECIFIC_PROBABILITY, MARGIN, ACCURACY, GREEDY, CALIBRATED, ANSWERED)
-MEASURES = {measure.name: measure for measure in _ALL}
+MEASURES = {
+    measure.name: measure for measure in (LOGPROB, SPECIFIC, MARGIN, ACCURACY, GREEDY, CALIBRATED, ANSWERED)
+}
 
 
 def measure_named(name: str) -> Measure:

@@ -108,7 +108,7 @@ class Scale(NamedTuple):
         if measure.is_share:
             return cls(measure, "percentage points", result.settings.between)
         summed = log is not None and (log.reduce == "sum" or log.span == "first")
-        unit = f"{measure.unit} per token" if measure.per_token and not summed else measure.unit
+        unit = "nats per token" if measure.per_token and not summed else "nats"
         return cls(measure, unit, result.settings.between)
 
     @property

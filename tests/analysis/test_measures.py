@@ -133,7 +133,7 @@ def test_an_unknown_regime_is_read_like_any_injected_one():
 def test_curves_and_facts_equal_a_naive_version(quiz):
     result = analyze(quiz, QUICK)
     curves = {(curve.group.arm, curve.group.measure.name): curve for curve in result.curves}
-    assert len(curves) == 14 and curves["control", "margin"].gain is None
+    assert len(curves) == 12 and curves["control", "margin"].gain is None
     by_fact = quiz.measures["margin"].astype(float).reshape(61, 32, 3).mean(2)
     low, high = stats.ttest_1samp(by_fact[:, :16], 0, axis=1).confidence_interval()
     level = curves["once", "margin"].level
@@ -272,19 +272,19 @@ def test_a_baseline_long_before_an_encounter_gives_a_final_gain_but_no_effectivi
     assert not group.raw.effectivity.known and group.final_gain.value == pytest.approx(1, abs=1e-4)
 
 
-def test_one_huge_gain_does_not_hide_that_every_fact_was_learned():
-    """Specific log probability has too heavy a tail here for a clear gain; its bounded twin has not."""
+def test_familiarity_earns_no_verdict_where_each_input_already_suits_its_answer():
+    """Every taught answer becomes e^3 times likelier after any input, so its own input's lead in probability grows."""
     log = quiz_log(Planted(facts=12, gain=0.0), controls=12, seed=0, last=50, noise=0.05, spread=0.0)
     taught = np.isin([probe.fact for probe in log.probes], log.arms[0].facts)
-    learned = np.outer(log.steps > log.injections[0].step, taught)
-    first = np.array([probe.fact == log.arms[0].facts[0] for probe in log.probes])
-    own = np.where(learned, -0.1, -3.0) + 0.01 * log.measures["specific"]
-    after_foil = np.where(learned & first, -200.0, -3.0)
-    probes = tuple(replace(probe, choices=()) for probe in log.probes)
+    familiarity = 3.0 * np.outer(log.steps > log.injections[0].step, taught)
+    noise = 0.01 * log.measures["specific"]
     log = replace(
-        log, probes=probes, logprob=own, measures={"specific": own - after_foil}, choice_logprob=None
+        log,
+        probes=tuple(replace(probe, choices=()) for probe in log.probes),
+        logprob=-3.2 + familiarity + noise,
+        greedy=familiarity > 0,
+        measures={"specific": 4.0 + noise},
+        choice_logprob=None,
     )
     (verdict,) = analyze(log).verdicts
-    assert verdict.learned and verdict.evidence.measure.name == "specific_probability"
-    expected = np.exp(-0.1) - 11 / 12 * np.exp(-3.0)
-    assert verdict.evidence.final_gain.value == pytest.approx(expected, abs=0.01)
+    assert verdict.likelier and verdict.learned is False
