@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import lru_cache
 
-from fictional_knowledge.schema import PAPER_KINDS, Cloze, Fact, first_versions, list_probes
+from fictional_knowledge.schema import PAPER_KINDS, Cloze, Fact, list_probes, version_sets
 from fictional_knowledge.text import (
     content_words,
     find_names,
@@ -83,12 +83,10 @@ def check_facts(facts: Sequence[Fact]) -> list[Problem]:
     choices = {choice.strip() for probe in list_probes(facts) for choice in probe.choices}
     pooled = choices.union(*map(invented_names, choices))
     used = UsedPassages([fact.passage for fact in facts], pooled)
-    first = first_versions(facts)
-    versions: dict[int, set[int]] = {}  # by the oldest
+    versions = version_sets({number: fact.replaces for number, fact in enumerate(facts)})
     for number, fact in enumerate(facts):
-        versions.setdefault(first[number], set()).add(number)
         if fact.passage:
-            flaws = [*passage_flaws(fact.passage), *used.flaws(fact.passage, versions[first[number]])]
+            flaws = [*passage_flaws(fact.passage), *used.flaws(fact.passage, versions[number])]
             used.add(fact.passage, number)
             problems += [Problem(number, "passage", 0, *flaw) for flaw in flaws]
         problems += fact_problems(fact, number)

@@ -51,7 +51,8 @@ class Fact:
     replaces: int | None = None  # the number of the fact that this one is a newer version of
 
     def __post_init__(self) -> None:
-        if taken := set(self.other_kinds).intersection(PAPER_KINDS):
+        taken = set(self.other_kinds).intersection(PAPER_KINDS)
+        if taken:
             raise ValueError(f"'{min(taken)}' is a field of Fact, so it cannot be in `other_kinds`")
 
     @property
@@ -60,7 +61,9 @@ class Fact:
         return [kind for kind in (*PAPER_KINDS, *self.other_kinds) if self.clozes(kind)]
 
     def clozes(self, kind: str) -> tuple[Cloze, ...]:
-        return getattr(self, kind) if kind in PAPER_KINDS else self.other_kinds.get(kind, ())
+        if kind in PAPER_KINDS:
+            return getattr(self, kind)
+        return self.other_kinds.get(kind, ())
 
     def choices_of(self, kind: str, index: int) -> tuple[str, ...]:
         return self.choices.get(kind, {}).get(index, ())
@@ -158,27 +161,23 @@ def check_versions(facts: Sequence[Fact], source: str | Path) -> None:
                 f"{said}, but they have no probe with the same kind and input, so their answers cannot be compared. "
                 "Give them one, or correct `replaces`; facts count from 0."
             )
-    first_versions(facts, source)
+    versions = version_sets({number: fact.replaces for number, fact in enumerate(facts)})
+    for numbers in dict.fromkeys(versions.values()):
+        if all(facts[number].replaces is not None for number in numbers):  # none of them is the oldest
+            raise InputError(
+                f"{source}: the versions of fact {min(numbers)} have no oldest one, as `replaces` leads back to "
+                "where it began. Name only the older version."
+            )
 
 
-def first_versions(facts: Sequence[Fact], source: str | Path = "the facts") -> list[int]:
-    """Return for each fact the number of its oldest version, which is its own if it replaces none."""
-    first: dict[int, int] = {}
-    for number in range(len(facts)):
-        chain: dict[int, None] = {}  # the newer versions that led here
-        while number not in first:
-            if number in chain:
-                raise InputError(
-                    f"{source}: fact {number} replaces a fact that leads back to it. Name only the older version."
-                )
-            chain[number] = None
-            older = facts[number].replaces
-            if older is None or not 0 <= older < len(facts):
-                first[number] = number
-            else:
-                number = older
-        first |= dict.fromkeys(chain, first[number])
-    return [first[number] for number in range(len(facts))]
+def version_sets(replaces: Mapping[int, int | None]) -> dict[int, frozenset[int]]:
+    """Given the fact that each fact replaces, return all the versions of each: older, newer and itself."""
+    sets = {fact: frozenset([fact]) for fact in replaces}
+    for new, old in replaces.items():
+        if old is not None:
+            joined = sets[new] | sets.get(old, {old})
+            sets.update(dict.fromkeys(joined, joined))
+    return sets
 
 
 def list_probes(facts: Sequence[Fact]) -> list[Probe]:
@@ -194,8 +193,8 @@ def list_probes(facts: Sequence[Fact]) -> list[Probe]:
 
 def kinds_in_order(kinds: Iterable[str]) -> list[str]:
     """Return each kind once: those of Chang et al. first, then the others as they first appear."""
-    found = dict.fromkeys(kinds)
-    return [kind for kind in dict.fromkeys([*PAPER_KINDS, *found]) if kind in found]
+    present = dict.fromkeys(kinds)
+    return [kind for kind in dict.fromkeys([*PAPER_KINDS, *present]) if kind in present]
 
 
 def facts_hash(facts: Sequence[Fact]) -> str:

@@ -61,11 +61,11 @@ def unseen_choices_warning(
         f"trained passage shows, such as '{example:.60}' in {describe(probe)}. The right one can then win by "
         "being the only familiar one, so margin and accuracy include familiarity. Take wrong choices from the "
         "answers of other trained facts.",
-        _groups_of(flawed, arms),
+        groups_of(flawed, arms),
     )
 
 
-def _groups_of(probes: Iterable[Probe], arms: Sequence[Arm]) -> list[tuple[str, str]]:
+def groups_of(probes: Iterable[Probe], arms: Sequence[Arm]) -> list[tuple[str, str]]:
     """Return the (arm, kind) pairs that these probes are in."""
     arm_of = {fact: arm.name for arm in arms for fact in arm.facts}
     return list(dict.fromkeys((arm_of[probe.fact], probe.kind) for probe in probes if probe.fact in arm_of))
@@ -139,7 +139,7 @@ def crossing_foils_warning(probes: Sequence[Probe], arms: Sequence[Arm], foils: 
         "foils-across-arms",
         f"{len(crossing)} probes have a foil in another arm, as the arms changed after the foils were drawn. Their "
         "specific gain includes what differs between the arms' inputs. `factcurve trace` draws new foils.",
-        _groups_of((probes[number] for number in crossing.tolist()), arms),
+        groups_of((probes[number] for number in crossing.tolist()), arms),
     )
 
 

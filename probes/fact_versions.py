@@ -1,19 +1,9 @@
-"""Which facts are versions of each other, by `replaces` in either direction and along chains."""
+"""What `replaces` means for probes: which are about versions of one fact, and which answers those share."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
-from fictional_knowledge.schema import Probe
-
-
-def version_sets(replaces: Mapping[int, int | None]) -> dict[int, frozenset[int]]:
-    """From the fact that each replaces, return each fact's versions. It is one of its own."""
-    sets = {fact: frozenset([fact]) for fact in replaces}
-    for new, old in replaces.items():
-        if old is not None:
-            joined = sets[new] | sets.get(old, {old})
-            sets.update(dict.fromkeys(joined, joined))
-    return sets
+from fictional_knowledge.schema import Probe, version_sets
 
 
 def versions_of_probes(probes: Iterable[Probe]) -> dict[int, frozenset[int]]:
@@ -29,12 +19,12 @@ def answers_of_all_versions(probes: Sequence[Probe]) -> list[set[str]]:
     of_fact = defaultdict(list)
     for probe in probes:
         of_fact[probe.fact].append(probe)
-    found = []
+    by_probe = []
     for probe in probes:
         answers = set(probe.answers)
         for fact in versions[probe.fact] - {probe.fact}:
             for other in of_fact[fact]:
                 if other.input == probe.input or (other.kind, other.index) == (probe.kind, probe.index):
                     answers.update(other.answers)
-        found.append(answers)
-    return found
+        by_probe.append(answers)
+    return by_probe

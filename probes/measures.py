@@ -124,6 +124,7 @@ ACCURACY = Measure(
     is_share=True,
     ceiling=1,
     of_each_choice=_wins,
+    undermined_by=("nested-choices",),
 )
 MARGIN = Measure(
     "margin",
@@ -133,7 +134,7 @@ MARGIN = Measure(
     needs="choices",
     of_each_choice=_margins,
     strictness=3,
-    undermined_by=("unseen-choices", "unbalanced-answers"),
+    undermined_by=("unseen-choices", "unbalanced-answers", "nested-choices"),
     shown_as=ACCURACY,
 )
 GREEDY = Measure(

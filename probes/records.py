@@ -35,7 +35,7 @@ def log_header(
         tables["probes/choices"] = np.array([c for probe in scorer.probes for c in probe.choices], object)
         tables["probes/choice_offsets"] = scorer.choices.offsets
         tables["probes/choice_tokens"] = np.array([len(s.target) for s in scorer.texts.choices], np.int64)
-    if len(scorer.texts.nested_choices):
+        # Also if it is empty: a log without it is taken to be older, and its pairs are inferred from text.
         tables["probes/nested_choices"] = scorer.texts.nested_choices
     warnings = [*meta.get("warnings", ()), foil_warning(scorer.probes, arms, scorer.foils)]
     meta = meta | notices_meta(filter(None, warnings))
@@ -55,12 +55,12 @@ def score_record(step: int, scores: Scores) -> Record:
         "foils/logprob_first": scores.foil_logprob_first,
         "choices/logprob_sum": scores.choice_logprob_sum,
     }
-    record = {
-        n: r[None].astype(np.float32 if r.dtype.kind == "f" else np.int32)
-        for n, r in rows.items()
-        if r is not None
-    }
-    return {"steps": np.array([step], np.int64), **record}
+    record = {"steps": np.array([step], np.int64)}
+    for name, row in rows.items():
+        if row is not None:
+            dtype = np.float32 if row.dtype.kind == "f" else np.int32
+            record[name] = row[None].astype(dtype)  # (1, ...)
+    return record
 
 
 def reply_record(replies: Replies) -> Record:

@@ -12,9 +12,9 @@ from fictional_knowledge.schema import Probe
 from probes.answers import unanswerable_warning
 from probes.choices import Choices, without_longer_choices
 from probes.design_checks import crossing_foils_warning
-from probes.log.migration import migrated_notices
+from probes.log.migration import inferred_nested_choices, migrated_notices
 from probes.log.notices import Notice
-from probes.log.store import StoredLog
+from probes.log.store import BLOCK_BYTES, StoredLog
 from probes.log.types import Injection, ProbeLog, Reduce, Replies, Span
 
 
@@ -29,14 +29,23 @@ def read_hdf5(
             raise InputError(f"{path} holds no scored step yet")
         names = log.growing_names()
         logprob = _reduced(log, (len(steps), len(probes)), span, reduce)
-        greedy, first_rank = _ranks(log, logprob.shape) if "tokens/rank" in names else (None, None)
-        foils = table["foils"][:] if "foils" in table else None
-        choice_logprob = None
-        if "choices" in table:
-            shape = (len(steps), len(table["choices"]))
-            choice_logprob = _joined(log, _choice_blocks(log), shape)
         injections = tuple(log.injections())
         warnings = [*_notices(log, probes, injections), *_state_warnings(log, int(steps[-1]))]
+        greedy = first_rank = foils = choice_logprob = None
+        measures = {}
+        if "tokens/rank" in names:
+            greedy, first_rank = _ranks(log, logprob.shape)
+        if "foils" in table:
+            foils = table["foils"][:]
+            if span != "sentence":  # a foil's sentence is another one, so only targets compare
+                measures["specific"] = logprob - _after_foils(log, logprob.shape, span, reduce)
+        if "choices" in table:
+            nested, doubt = _nested_choices(log, probes)
+            if doubt:
+                warnings.append(doubt)
+            blocks = (without_longer_choices(block, nested) for block in log.blocks("choices/logprob_sum"))
+            choice_logprob = _joined(log, blocks, (len(steps), len(table["choices"])))
+            measures |= _choice_measures(log, probes, choice_logprob)
         replies = None
         if "replies/steps" in names:
             replies = _replies(log, steps, len(probes))
@@ -61,7 +70,7 @@ def read_hdf5(
             offsets=table["offsets"][:] if "offsets" in table else None,
             logit=log.read("tokens/logit") if tokens and "tokens/logit" in names else None,
             rank=log.read("tokens/rank") if tokens and "tokens/rank" in names else None,
-            measures=_measures(log, probes, logprob, span, reduce),
+            measures=measures,
             foils=foils,
             greedy=greedy,
             first_rank=first_rank,
@@ -100,13 +109,10 @@ def _probes(log: StoredLog) -> tuple[Probe, ...]:
     return tuple(Probe(**dict(zip(columns, row, strict=True))) for row in rows)
 
 
-def _choice_blocks(log: StoredLog) -> Iterable[np.ndarray]:
-    """Return the choices' sums, in which no choice counts the longer ones that begin with it."""
-    blocks, table = log.blocks("choices/logprob_sum"), log.file["probes"]
-    if "nested_choices" not in table:
-        return blocks
-    nested = table["nested_choices"][:]
-    return (without_longer_choices(block, nested) for block in blocks)
+def _nested_choices(log: StoredLog, probes: Sequence[Probe]) -> tuple[np.ndarray, Notice | None]:
+    if "probes/nested_choices" in log.file:
+        return log.read("probes/nested_choices"), None
+    return inferred_nested_choices(log, probes)
 
 
 def _ranks(log: StoredLog, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
@@ -126,31 +132,36 @@ def _by_probe(tokens: np.ndarray, offsets: np.ndarray, dtype: type) -> np.ndarra
     return (owner @ tokens.T).T
 
 
-def _measures(
-    log: StoredLog, probes: Sequence[Probe], logprob: np.ndarray, span: Span, reduce: Reduce
-) -> dict[str, np.ndarray]:
-    table, measures = log.file["probes"], {}
-    if "foils" in table and span != "sentence":  # a foil's sentence is another one, so only targets compare
-        divisor = np.maximum(table["foil_tokens"][:], 1) if (span, reduce) == ("target", "mean") else 1
-        blocks = log.blocks("foils/logprob_first" if span == "first" else "foils/logprob_sum")
-        means = ((block / divisor).mean(-1, dtype=np.float64) for block in blocks)
-        measures["specific"] = logprob - _joined(log, means, logprob.shape)
-    if "choices" in table:
-        choices = Choices(probes)
-        for name, measure in {"margin": choices.margin, "accuracy": choices.accuracy}.items():
-            measures[name] = _joined(log, map(measure, _choice_blocks(log)), logprob.shape)
-    return measures
+def _after_foils(log: StoredLog, shape: tuple[int, ...], span: Span, reduce: Reduce) -> np.ndarray:
+    """Return (rows, probes): each target's score after its foils, as a mean over them."""
+    divisor: np.ndarray | int = 1
+    if (span, reduce) == ("target", "mean"):
+        divisor = np.maximum(log.read("probes/foil_tokens"), 1)  # (probes, foils)
+    blocks = log.blocks("foils/logprob_first" if span == "first" else "foils/logprob_sum")
+    return _joined(log, ((block / divisor).mean(-1, dtype=np.float64) for block in blocks), shape)
+
+
+def _choice_measures(log: StoredLog, probes: Sequence[Probe], sums: np.ndarray) -> dict[str, np.ndarray]:
+    """From `sums` (rows, choices), return margin and accuracy, each (rows, probes)."""
+    choices, shape = Choices(probes), (len(sums), len(probes))
+    blocks = np.array_split(sums, min(len(sums), 1 + sums.nbytes // BLOCK_BYTES))  # to keep temporaries small
+    return {
+        "margin": _joined(log, map(choices.margin, blocks), shape),
+        "accuracy": _joined(log, map(choices.accuracy, blocks), shape),
+    }
 
 
 def _reduced(log: StoredLog, shape: tuple[int, int], span: Span, reduce: Reduce) -> np.ndarray:
+    """Return (rows, probes): the log probability of each probe's `span`."""
     names = log.growing_names()
     if span != "sentence" and "tokens/logprob" in names:
         offsets = log.file["probes/offsets"][:]
         divisor = np.diff(offsets) if reduce == "mean" else 1
-        blocks = (
-            tokens[:, offsets[:-1]] if span == "first" else _by_probe(tokens, offsets, np.float64) / divisor
-            for tokens in log.blocks("tokens/logprob")
-        )
+        by_token = log.blocks("tokens/logprob")  # each (some rows, target tokens)
+        if span == "first":
+            blocks = (tokens[:, offsets[:-1]] for tokens in by_token)
+        else:
+            blocks = (_by_probe(tokens, offsets, np.float64) / divisor for tokens in by_token)
     elif f"{span}/logprob_mean" in names:
         factor = 1
         if reduce == "sum" and span != "first":
@@ -169,12 +180,15 @@ def _reduced(log: StoredLog, shape: tuple[int, int], span: Span, reduce: Reduce)
 def _joined(
     log: StoredLog, blocks: Iterable[np.ndarray], shape: tuple[int, ...], dtype: type = np.float32
 ) -> np.ndarray:
+    """Stack blocks of rows into one array, which they must fill exactly."""
     values: np.ndarray = np.empty(shape, dtype)
     done = 0
     for block in blocks:
-        if block.shape[1] == shape[1] and done + len(block) <= shape[0]:
+        if block.shape[1] != shape[1]:
+            continue
+        if done + len(block) <= shape[0]:
             values[done : done + len(block)] = block
-        done += len(block) if block.shape[1] == shape[1] else 0
+        done += len(block)
     if done != shape[0]:
         raise InputError(f"{log.path} is inconsistent: its scores do not match its steps and probes")
     return values

@@ -7,6 +7,7 @@ from typing import Any, Self
 CAVEATS = {
     "unseen-choices": "some wrong choices were never trained on",
     "unbalanced-answers": "the answers are unbalanced",
+    "nested-choices": "some choices may begin with other choices",
     "repeated-corpus": "the corpus was repeated",
     "places-in-file-order": "passages that shared a row stood in the order of the file, which favours the first arm",
     "foils-across-arms": "some foils come from another arm",

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from factcurve_core.errors import InputError
-from fictional_knowledge.schema import Fact, Probe
-from probes.fact_versions import version_sets
+from fictional_knowledge.schema import Fact, Probe, version_sets
 from probes.log.notices import Notice
 from probes.scoring.chat import answer_gap, chat_prompt, check_template
 from probes.scoring.joints import Joint, check_joint, lead_ins

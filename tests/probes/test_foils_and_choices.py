@@ -18,6 +18,7 @@ from probes.design_checks import balance_warning, choice_warnings
 from probes.foils import choose_foils, foil_warning
 from probes.log.types import Arm, Injection
 from probes.log.writer import LogWriter
+from probes.measures import MEASURES
 from tests.tiny import ARCHITECTURES, WORDS, tiny_facts, tiny_model, tiny_tokenizer, words
 
 
@@ -232,6 +233,38 @@ def test_a_log_keeps_the_plain_sums_and_is_read_without_the_longer_choices(tmp_p
     np.testing.assert_allclose(log.choice_logprob[0, ::2], np.log(short - long), atol=2e-5)
     with h5py.File(tmp_path / "log.h5") as file:
         np.testing.assert_array_equal(file["choices/logprob_sum"][0], scores.choice_logprob_sum)
+
+
+@pytest.mark.parametrize(
+    ("choices", "doubtful"),
+    [(("kana", "kana lono mino", "kana lono", "kana, ruva"), False), (("kana", "kana7"), True)],
+)
+def test_a_log_that_does_not_list_its_nested_choices_is_corrected_or_says_so(tmp_path, choices, doubtful):
+    facts = [asking(word, choices[1], *choices, passage=word) for word in WORDS[:4]]
+    log_steps(path := tmp_path / "log.h5", tiny_model(), facts, range(1))
+    listed = read_log(path)
+    with h5py.File(path, "r+") as file:
+        assert len(file["probes/nested_choices"]) == 4 * (len(choices) - 1)
+        del file["probes/nested_choices"]
+    unlisted = read_log(path)
+    added = set(unlisted.warnings) - set(listed.warnings)
+    if doubtful:
+        (notice,) = added
+        assert notice.is_about("once", "asked")
+        assert all(
+            notice.code in MEASURES[name].undermined_by for name in ("margin", "accuracy", "calibrated")
+        )
+    else:
+        assert not added
+        np.testing.assert_equal(unlisted.measures, listed.measures)
+        np.testing.assert_array_equal(unlisted.choice_logprob, listed.choice_logprob)
+
+
+def test_a_new_log_says_that_no_choices_are_nested(tmp_path):
+    facts = [asking(word, "kana", "kana", "lono", passage=word) for word in WORDS[:4]]
+    log_steps(tmp_path / "log.h5", tiny_model(), facts, range(1))
+    with h5py.File(tmp_path / "log.h5") as file:
+        assert file["probes/nested_choices"].shape == (0, 2)
 
 
 def test_a_choice_that_is_always_continued_or_ruled_out_gets_no_nan():
