@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import re
+import zipfile
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -71,6 +72,18 @@ def iter_records(
             if max_bytes and count > MAX_RECORDS:
                 raise too_many_rows(path)
             yield record
+
+
+def unpacked_size(path: Path, max_bytes: int) -> int:
+    """Return how many bytes a file's records take once they are unpacked. Past `max_bytes` it may raise instead."""
+    with open_bytes(path, max_bytes) as stream:
+        if stream.peek(4).startswith(b"PAR1"):
+            import pyarrow.parquet
+
+            return _parquet_size(pyarrow.parquet.ParquetFile(stream), path, max_bytes)
+        if stream.peek(4).startswith(b"PK\x03\x04"):
+            return sum(member.file_size for member in zipfile.ZipFile(stream).infolist())
+        return stream.seek(0, io.SEEK_END)
 
 
 def too_many_rows(path: str | Path) -> InputError:
@@ -189,7 +202,7 @@ def _parquet_records(
     try:
         with pyarrow.parquet.ParquetFile(stream if stream.seekable() else io.BytesIO(stream.read())) as file:
             if max_bytes:
-                _check_parquet_size(file, path, max_bytes)
+                _parquet_size(file, path, max_bytes)
             columns = [name for name in file.schema_arrow.names if fold(name) in wanted]
             rows = (
                 row for batch in file.iter_batches(256, columns=columns or None) for row in batch.to_pylist()
@@ -201,16 +214,20 @@ def _parquet_records(
         ) from error
 
 
-def _check_parquet_size(file: Any, path: Path, max_bytes: int) -> None:
+def _parquet_size(file: Any, path: Path, max_bytes: int) -> int:
+    """Return the size of the decoded rows, or refuse a file that is past a limit."""
     if file.metadata.num_rows > MAX_RECORDS:
         raise too_many_rows(path)
     groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
     if sum(group.total_byte_size for group in groups) > max_bytes:
         raise too_large(path, max_bytes)
     # The stated sizes count a repeated value once, so decode it all, a little at a time.
-    for size in itertools.accumulate(batch.nbytes for batch in file.iter_batches(64)):
+    size = 0
+    for batch in file.iter_batches(64):
+        size += batch.nbytes
         if size > max_bytes:
             raise too_large(path, max_bytes)
+    return size
 
 
 def _header_fit(cells: Sequence[str], wanted: set[str]) -> tuple[int, int]:

@@ -3,9 +3,9 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import dataclass
 from decimal import Decimal
 from string import ascii_uppercase
-from typing import NamedTuple
 
 from factcurve_core.errors import InputError
 from fictional_knowledge.text import words
@@ -72,39 +72,31 @@ def label_of(target: str) -> str:
     return match[1].upper() if match else ""
 
 
-def without_labels(target: str, choices: list[str], place: str) -> tuple[str, list[str]]:
-    """Take the letters off "A) Oslo", "B) Cairo", and off a target that is one of those."""
-    fronts = [match for match in map(_LABEL_IN_FRONT.match, choices) if match]
-    letters = "".join(match[1] for match in fronts).upper()
-    if len(fronts) < max(2, len(choices)) or not ascii_uppercase.startswith(letters):
-        return target, choices
-    bare = [match.string[match.end() :] for match in fronts]
-    if target not in choices:
-        return target, bare
-    if "." in fronts[0][0]:
-        raise InputError(
-            f"{place}: cannot tell whether '{target:.60}' starts with a label or an initial. "
-            "Remove the labels, or put the names in another order."
-        )
-    return bare[choices.index(target)], bare
-
-
-class Question(NamedTuple):
+@dataclass
+class Question:
     place: str
     target: str
     choices: list[str]  # blank ones too, since a label counts them
 
 
-def labelled_choices(questions: Sequence[Question]) -> list[str]:
-    """Return the choice that each target labels, or nothing if the targets are not labels."""
+def replace_labels(questions: Sequence[Question]) -> bool:
+    """If the targets are labels, replace each by its choice and return True."""
+    for question in questions:
+        fronts = [_LABEL_IN_FRONT.match(choice) for choice in question.choices if choice]
+        letters = "".join(match[1] if match else "?" for match in fronts).upper()
+        if len(letters) > 1 and ascii_uppercase.startswith(letters):
+            raise InputError(
+                f"{question.place}: the choices start with letters, as '{question.choices[0]:.60}', which would be "
+                "scored as part of them. Remove the letters, or if they are initials, put the names in another order."
+            )
     # A row such as "3" among "1|2|3|4" could be either, so the rows whose target is not a choice decide.
     deciding = [q for q in questions if not spelled_choices(q.target, q.choices)]
     size = max((len(question.choices) for question in questions), default=0)
     numbers = [str(number) for number in range(size + 1)]
-    schemes = [list(ascii_uppercase[:size]), numbers[:-1], numbers[1:]]
+    schemes = [list(ascii_uppercase[:size]), numbers[:-1], numbers[1:]]  # A, B, ...; from 0; from 1
     if not any(label_of(question.target) in labels for question in deciding for labels in schemes):
-        return []
-    misfits = [[q for q in questions if _labelled(q, labels) is None] for labels in schemes]
+        return False
+    misfits = [[q for q in questions if not _labelled(q, labels)] for labels in schemes]
     fitting = [labels for labels, rows in zip(schemes, misfits, strict=True) if not rows]
     if not fitting:
         odd = min(misfits, key=len)[0]
@@ -125,13 +117,16 @@ def labelled_choices(questions: Sequence[Question]) -> list[str]:
             f"{place}: the targets look like positions among the choices, but could count from 0 or from 1. "
             "Write each target out."
         )
-    return [_labelled(question, fitting[0]) or "" for question in questions]
+    for question in questions:
+        question.target = _labelled(question, fitting[0])
+    return True
 
 
-def _labelled(question: Question, labels: list[str]) -> str | None:
+def _labelled(question: Question, labels: list[str]) -> str:
+    """Return the choice that has the target as its label, or ""."""
     for label, choice in zip(labels, question.choices, strict=False):
         if not choice:  # the labels may or may not count it
-            return None
+            return ""
         if label == label_of(question.target):
             return choice
-    return None
+    return ""

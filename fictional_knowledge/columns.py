@@ -65,11 +65,11 @@ def _probe_record(entry: ProbeEntry) -> dict[str, Any]:
 
 def updated_record(record: dict[str, Any], fact: Fact) -> dict[str, Any]:
     """Return `fact` as a record, with the user's own columns of the `record` that it grew from."""
-    return {
-        key: value
-        for key, value in record.items()
-        if key != "replaces" and (key != "probes" or not _listed(record))
-    } | to_record(fact)
+    kept = dict(record)
+    kept.pop("replaces", None)
+    if _listed(record):
+        del kept["probes"]
+    return kept | to_record(fact)
 
 
 def from_record(record: dict[str, Any], place: str) -> Fact:
@@ -94,9 +94,9 @@ def from_record(record: dict[str, Any], place: str) -> Fact:
     if probes and not paraphrases and not elsewhere and record.get("train_context") in (None, ""):
         return make_fact("", (), probes, replaces)
     if "train_context" not in record:
-        found = ", ".join(list(record)[:12]) or "nothing"
+        keys = ", ".join(list(record)[:12]) or "nothing"
         raise InputError(
-            f"{place}: there is no 'train_context', the key for the passage. It has: {found:.300}. "
+            f"{place}: there is no 'train_context', the key for the passage. It has: {keys:.300}. "
             "Name other columns with --column ROLE=NAME, for the roles passage, input and target."
         )
     return make_fact(_text(record["train_context"], f"{place}, train_context"), paraphrases, probes, replaces)
@@ -133,14 +133,18 @@ def _listed(record: dict[str, Any]) -> list[Any]:
 
 def read_probe(entry: Any, place: str) -> ProbeEntry:
     entry = with_standard_keys(entry, place, PROBE_KEYS)
-    if missing := [key for key in PROBE_KEYS[:3] if entry.get(key) is None]:
-        raise InputError(f"{place}: there is no '{missing[0]}'. A probe needs a kind, an input and a target.")
+    for key in ("kind", "input", "target"):
+        if entry.get(key) is None:
+            raise InputError(f"{place}: there is no '{key}'. A probe needs a kind, an input and a target.")
     kind, text = (_text(entry[key], f"{place}, {key}") for key in ("kind", "input"))
-    # A list of answers is the target and its aliases.
-    listed = isinstance(entry["target"], list) and entry["target"]
-    answers = _texts(entry, "target", place) if listed else (_text(entry["target"], f"{place}, target"),)
+    if isinstance(entry["target"], list) and entry["target"]:  # the target, and then aliases
+        answers = _texts(entry, "target", place)
+    else:
+        answers = (_text(entry["target"], f"{place}, target"),)
     answers += _texts(entry, "aliases", place)
-    kind = kind.strip().lower() if kind.strip().lower() in PAPER_KINDS else kind.strip()
+    kind = kind.strip()
+    if kind.lower() in PAPER_KINDS:
+        kind = kind.lower()
     if len(kind) > MAX_KIND_CHARACTERS or not kind.isprintable():
         raise InputError(
             f"{place}, kind: write a name of up to {MAX_KIND_CHARACTERS} characters, on one line"
@@ -164,24 +168,23 @@ def unused_columns(records: Sequence[dict[str, Any]]) -> Iterator[Problem]:
     for number, record in enumerate(records):
         entries = [with_standard_keys(entry, "", PROBE_KEYS) for entry in _listed(record)]
         used = [key for key in COLUMNS if key != "probes" or entries]
-        for known, keys in ((used, record), *((PROBE_KEYS, entry) for entry in entries)):
-            for key in (key for key in keys if key not in known and key not in seen and keys[key]):
-                near = [
-                    name
-                    for name in difflib.get_close_matches(key.lower(), known, 1, 0.7)
-                    if not keys.get(name)
-                ]
-                if near or looks_like_probes(key):
-                    seen.add(key)
+        objects = [(record, used), *((entry, PROBE_KEYS) for entry in entries)]
+        for values, known in objects:
+            for key, value in values.items():
+                if key in known or key in seen or not value:
+                    continue
+                nearest = difflib.get_close_matches(key.lower(), known, 1, 0.7)
+                if nearest and not values.get(nearest[0]):
+                    fix = f"did you mean '{nearest[0]}'?"
+                elif looks_like_probes(key):
                     fix = (
-                        f"did you mean '{near[0]}'?"
-                        if near
-                        else "list probes in 'probes', each with a kind, an input and a target, "
+                        "list probes in 'probes', each with a kind, an input and a target, "
                         "or read one probe from each row with --column input=NAME"
                     )
-                    yield Problem(
-                        number, "column", 0, "unused column", f"the column '{key}' is ignored; {fix}"
-                    )
+                else:
+                    continue
+                seen.add(key)
+                yield Problem(number, "column", 0, "unused column", f"the column '{key}' is ignored; {fix}")
 
 
 def with_standard_keys(row: Any, place: str, known: Sequence[str] = COLUMNS) -> dict[str, Any]:

@@ -10,7 +10,15 @@ from typing import Any, NamedTuple
 from factcurve_core.errors import InputError, did_you_mean, no_such_file
 from factcurve_core.files import replacing, write_text
 from factcurve_core.hub import is_hub_id
-from factcurve_core.records import MAX_RECORDS, Cells, Record, fold, iter_records, too_many_rows
+from factcurve_core.records import (
+    MAX_RECORDS,
+    Cells,
+    Record,
+    fold,
+    iter_records,
+    too_many_rows,
+    unpacked_size,
+)
 from factcurve_core.tables import RecordTable
 from factcurve_core.text import too_large
 from fictional_knowledge.benchmarks import bear_records, counterfact_records, is_bear
@@ -107,43 +115,42 @@ def load_dataset(
 
 def _read_records(source: str | Path, rows: list[Record], columns: Mapping[str, str]) -> Reading:
     """Return one record for each fact, whether each row is a fact or a probe."""
-    cells = isinstance(rows[0].value, Cells)
-    records = [
-        (with_lists if cells else with_standard_keys)(row, f"{source}, fact {number}")
-        for number, (_, row) in enumerate(rows)
-    ]
-    if not columns and not cells and "requested_rewrite" in records[0] and "train_context" not in records[0]:
-        pairs = counterfact_records(rows)
-        n = len(pairs) // 2
-        said = f"Read as CounterFact: facts 0-{n - 1} are true and only watched, and {n}-{2 * n - 1} replace them."
-        return Reading(pairs, [said], [])
-    # With `train_context`, typed records are whole facts unless the user says otherwise.
-    if not columns and not cells and any("train_context" in record for record in records):
-        return Reading(records, [], list(unused_columns(records)))
+    typed = not isinstance(rows[0].value, Cells)  # JSON or Parquet, which can hold lists
+    standardise = with_standard_keys if typed else with_lists
+    records = [standardise(row, f"{source}, fact {number}") for number, (_, row) in enumerate(rows)]
+    if typed and not columns:
+        if "requested_rewrite" in records[0] and "train_context" not in records[0]:
+            pairs = counterfact_records(rows)
+            n = len(pairs) // 2
+            said = f"Read as CounterFact: facts 0-{n - 1} are true and only watched, and {n}-{2 * n - 1} replace them."
+            return Reading(pairs, [said], [])
+        if any("train_context" in record for record in records):
+            return Reading(records, [], list(unused_columns(records)))
+
     table = RecordTable(Path(source), list(dict.fromkeys(key for _, row in rows for key in row)), rows)
     table, columns = with_paths(table, columns)
     roles = find_roles(table, columns)
-    one_liners = any(fold(column) == "statement" for column in roles["passage"])
-    if (roles["input"] or roles["target"] or one_liners) and (
-        "input" in columns or not any(map(has_probe_lists, records))
-    ):
+    lists_probes = any(map(has_probe_lists, records))
+    statements = any(fold(column) == "statement" for column in roles["passage"])
+    if (roles["input"] or roles["target"] or statements) and ("input" in columns or not lists_probes):
         return read_rows(table, columns)
-    if extra := [role for role in columns if role not in ("passage", "paraphrases")]:
-        raise InputError(
-            f"{source}: the role '{extra[0]}' is for a file with one probe in each row. "
-            "Leave it out, or name the columns for input and target."
-        )
-    renamed = {
-        roles[role][0]: key
-        for role, key in (("passage", "train_context"), ("paraphrases", "paraphrases"))
-        if role in columns or (role == "passage" and any(map(has_probe_lists, records)))
-        if roles[role] and fold(roles[role][0]) != fold(key)
-    }
-    for record, (_, row) in zip(records, table.rows, strict=True):
-        for old, key in renamed.items():
-            if old in record or old in row:  # the row also has the columns that a path names
-                record[key] = record.pop(old, row.get(old))
-    assumed = [f"Read '{old}' as '{key}'." for old, key in renamed.items()]
+
+    # Each row is a whole fact, whose passage or paraphrases may be under another name.
+    for role in columns:
+        if role not in ("passage", "paraphrases"):
+            raise InputError(
+                f"{source}: the role '{role}' is for a file with one probe in each row. "
+                "Leave it out, or name the columns for input and target."
+            )
+    assumed = []
+    for role, key in (("passage", "train_context"), ("paraphrases", "paraphrases")):
+        wanted = role in columns or (role == "passage" and lists_probes)
+        if wanted and roles[role] and fold(roles[role][0]) != fold(key):
+            column = roles[role][0]
+            assumed.append(f"Read '{column}' as '{key}'.")
+            for record, (_, row) in zip(records, table.rows, strict=True):
+                if column in record or column in row:  # the row also has the columns that a path names
+                    record[key] = record.pop(column, row.get(column))
     return Reading(records, assumed, list(unused_columns(records)))
 
 
@@ -186,6 +193,19 @@ def _write_parquet(records: Sequence[dict[str, Any]], path: str | Path) -> None:
         pyarrow.parquet.write_table(pyarrow.table(columns), scratch)
 
 
+def _check_folder_size(name: str) -> None:
+    """`load_dataset` converts the files of every split before it returns one, so they count together."""
+    import datasets
+
+    by_split = datasets.load_dataset_builder(name).config.data_files or {}
+    files = {Path(file) for listed in by_split.values() for file in listed}
+    size = 0
+    for file in sorted(filter(Path.is_file, files)):  # its README may also name remote ones
+        size += unpacked_size(file, MAX_BYTES)
+        if size > MAX_BYTES:
+            raise too_large(f"the dataset '{name}'", MAX_BYTES)
+
+
 def _read_dataset(name: str, split: str) -> list[Record]:
     import datasets
 
@@ -194,17 +214,19 @@ def _read_dataset(name: str, split: str) -> list[Record]:
         if any((Path(name) / marker).exists() for marker in ("state.json", "dataset_dict.json")):
             dataset = datasets.load_from_disk(name)
         else:
+            if Path(name).is_dir():
+                _check_folder_size(name)
             dataset = datasets.load_dataset(name, split=split)
             if dataset.info.builder_name == "csv":  # pandas has made numbers of "007" and nothing of "NA"
                 texts = datasets.Features(dict.fromkeys(dataset.column_names, datasets.Value("string")))
-                dataset, shape = (
-                    datasets.load_dataset(name, split=split, features=texts, na_filter=False),
-                    Cells,
-                )
+                dataset = datasets.load_dataset(name, split=split, features=texts, na_filter=False)
+                shape = Cells
         if isinstance(dataset, datasets.DatasetDict):
             if split not in dataset:
                 raise ValueError(f"there is no split '{split}'; {did_you_mean(split, dataset)}")
             dataset = dataset[split]
+    except InputError:
+        raise
     except Exception as error:  # the hub, the network and each file format raise types of their own
         raise InputError(
             f"cannot load facts from the dataset '{name}', split '{split}': {error}\n"

@@ -7,6 +7,7 @@ from factcurve_core.errors import InputError, did_you_mean
 from factcurve_core.records import Record, fold
 from factcurve_core.tables import RecordTable
 from fictional_knowledge.cells import at_path
+from fictional_knowledge.clozes import SUBJECT_SLOT
 from fictional_knowledge.columns import PASSAGE_NAMES
 
 # Each role's usual columns, the likeliest first. Letter case, spaces, hyphens and underscores do not count.
@@ -48,40 +49,45 @@ def with_paths(table: RecordTable, columns: Mapping[str, str]) -> tuple[RecordTa
 
 def find_roles(table: RecordTable, columns: Mapping[str, str]) -> dict[str, list[str]]:
     """Return the columns of each role: the one that `columns` names ("" for none), or else a usual one."""
-    found: dict[str, list[str]] = {}
+    roles: dict[str, list[str]] = {}
     for role, name in columns.items():
         if role not in ROLES:
             raise InputError(f"a column cannot have the role '{role}'; {did_you_mean(role, ROLES)}")
-        found[role] = [table.column([name], f"--column {role}=NAME")] if name else []
-    named = [column for listed in found.values() for column in listed]
+        roles[role] = [table.column([name], f"--column {role}=NAME")] if name else []
+    named = [column for listed in roles.values() for column in listed]
     for column in named:
         if named.count(column) > 1:
             raise InputError(f"{table.path}: the column '{column}' is given two roles. Give it one.")
     for role in ROLES:
         if role not in columns:
-            taken = [column for listed in found.values() for column in listed]
-            found[role] = _usual_columns(role, [c for c in table.columns if c not in taken], table)
-    # A column "fact" holds either a label or the fact itself.
-    fact = None if "passage" in columns or found["passage"] else table.find("fact")
-    if fact and fact not in named and any(str(row.get(fact)).count(" ") > 1 for _, row in table.rows):
-        return find_roles(table, {**columns, "passage": fact})
-    return {role: found[role] for role in ROLES}
+            taken = [column for listed in roles.values() for column in listed]
+            roles[role] = _usual_columns(role, [c for c in table.columns if c not in taken], table)
+    if "passage" not in columns and not roles["passage"]:
+        fact = table.find("fact")  # it holds either a label or the fact itself
+        if fact and fact not in named and any(str(row.get(fact)).count(" ") > 1 for _, row in table.rows):
+            return find_roles(table, {**columns, "passage": fact})
+    if "subject" not in columns and roles["subject"]:
+        # It is often a topic, as in MMLU, where a "{}" in one question is no slot.
+        inputs = [row.get(column) for _, row in table.rows for column in roles["input"]]
+        slots = [SUBJECT_SLOT.search(text) for text in inputs if text and isinstance(text, str)]
+        if not slots or not all(slots):
+            roles["subject"] = []
+    return {role: roles[role] for role in ROLES}
 
 
 def _usual_columns(role: str, free: list[str], table: RecordTable) -> list[str]:
     column = RecordTable(table.path, free, []).find(*ROLES[role])
-    found = [column] if column else []
+    usual = [column] if column else []
     if role in _NUMBERED:
-        stems = "|".join(re.sub("(?<=alias)es$|s$", "", fold(name)) for name in ROLES[role])
-        found += _matching(free, rf"({stems})(\d*|\(?[a-j]\)?)")
+        singulars = "|".join(re.sub("(?<=alias)es$|s$", "", fold(name)) for name in ROLES[role])
+        usual += _matching(free, rf"({singulars})(\d*|\(?[a-j]\)?)")
     if role == "choices":
         lettered = _matching(free, r"\(?[a-j][).]?")  # as in MMLU
-        if not found and {"a", "b"} <= {fold(name).strip("().") for name in lettered}:
-            found = lettered
-        found.sort(
-            key=lambda name: (len(fold(name)), fold(name))
-        )  # a label names its column, wherever it stands
-    return found
+        if not usual and {"a", "b"} <= {fold(name).strip("().") for name in lettered}:
+            usual = lettered
+        # A label names its column, wherever that stands.
+        usual.sort(key=lambda name: (len(fold(name)), fold(name)))
+    return usual
 
 
 def _matching(columns: list[str], pattern: str) -> list[str]:

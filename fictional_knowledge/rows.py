@@ -1,7 +1,7 @@
 """Facts from flat records, as in a spreadsheet: one row for each probe."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,8 +9,8 @@ from factcurve_core.errors import InputError
 from factcurve_core.records import Cells, fold
 from factcurve_core.tables import RecordTable
 from fictional_knowledge.cells import SEPARATORS, answer_texts, cell_text, cell_texts
-from fictional_knowledge.choices import Question, label_of, labelled_choices, spelled_choices, without_labels
-from fictional_knowledge.clozes import SUBJECT_SLOT, fill_template, statement_cloze, with_subject
+from fictional_knowledge.choices import Question, label_of, replace_labels, spelled_choices
+from fictional_knowledge.clozes import fill_template, statement_cloze, with_subject
 from fictional_knowledge.columns import PREFIXES, fact_number, looks_like_probes, read_probe
 from fictional_knowledge.roles import ROLES, find_roles
 from fictional_knowledge.rules import Problem, is_verbatim
@@ -18,7 +18,6 @@ from fictional_knowledge.schema import Cloze
 from fictional_knowledge.text import has_phrase
 
 UNNAMED_KIND = "probe"
-_KINDS = {prefix: kind for kind, prefix in PREFIXES.items()}
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False, "": False}
 
 
@@ -29,39 +28,26 @@ class Reading(NamedTuple):
 
 
 @dataclass
-class _Row:
-    place: str
+class _Row(Question):
     id: str
     passage: str
     paraphrases: list[str]
     replaces: str
     input: str
-    target: str
     aliases: list[str]
     kind: str
     chat: bool
-    choices: list[str]  # blank ones too, since a label counts them
     distractors: list[str]
 
 
 def read_rows(table: RecordTable, columns: Mapping[str, str]) -> Reading:
+    """`columns` holds the roles that the user has given to columns."""
     roles = find_roles(table, columns)
-    # A column "subject" is often a topic, as in MMLU, where a "{}" in one question is no slot.
-    inputs = [row.get(column) for _, row in table.rows for column in roles["input"]]
-    slotted = [bool(SUBJECT_SLOT.search(text)) for text in inputs if text and isinstance(text, str)]
-    if "subject" not in columns and not (slotted and all(slotted)):
-        roles["subject"] = []
     used = [column for listed in roles.values() for column in listed]
     filled = [c for c in table.columns if any(row.get(c) not in (None, "") for _, row in table.rows)]
     ignored = [column for column in filled if column not in used]
-    # Without inputs, the passages are cut at their answers, unless another column may be the questions.
-    statements = any(fold(column) in ("statement", "fact") or not ignored for column in roles["passage"])
-    for role in ("target",) if statements else ("input", "target"):
-        if not roles[role]:
-            raise InputError(
-                f"{table.path} has no column for the probes' {role}. Name one with --column {role}=NAME, or with "
-                f"`facts.columns` in a config; write a.b if it is nested. It has: {', '.join(table.columns):.300}"
-            )
+    _check_roles(table, roles, ignored)
+
     reader = _RowReader(table, roles, slots=columns.get("subject") != "")
     rows = [reader.read(row, place) for place, row in table.rows]
     if "choices" not in columns and not roles["choices"] and not roles["distractors"]:
@@ -71,42 +57,60 @@ def read_rows(table: RecordTable, columns: Mapping[str, str]) -> Reading:
     if "id" not in columns and len(set(ids)) == len(ids):  # it numbers the rows, not the facts
         roles["id"] = []
     groups = _group(rows, by_id=bool(roles["id"]))
-
-    sources = "; ".join(
-        f"{role} from {', '.join(map(repr, names))}" for role, names in roles.items() if names
-    )
-    grouping = next((role for role in ("id", "passage") if roles[role]), "row")
-    assumed = [
-        f"Read {_count(len(rows), 'row')} as {_count(len(groups), 'fact')}, one for each {grouping}: {sources}."
-    ]
-    if not roles["input"]:
-        assumed.append("Each input is its passage up to the answer.")
-    if ignored:
-        assumed.append(f"Ignored: {', '.join(map(repr, ignored)):.500}.")
-    if labelled:
-        assumed.append("The targets are labels of the choices.")
     numbers = {row.id: number for number, group in enumerate(groups) for row in group if row.id}
     records = [_record(group, numbers) for group in groups]
+
+    assumed = _describe(groups, roles, ignored)
+    if labelled:
+        assumed.append("The targets are labels of the choices.")
     assumed += _name_kinds(records)
+    fix = "give it a role with --column ROLE=NAME, or with `facts.columns` in a config"
+    unused = [
+        Problem(0, "column", 0, "unused column", f"the column '{column}' is ignored; {fix}")
+        for column in filter(looks_like_probes, ignored)
+    ]
+    return Reading(records, assumed, unused)
+
+
+def _check_roles(table: RecordTable, roles: Mapping[str, list[str]], ignored: list[str]) -> None:
+    # Without inputs, the passages are cut at their answers, unless another column may be the questions.
+    statements = any(fold(column) in ("statement", "fact") or not ignored for column in roles["passage"])
+    required = ["target"] if statements else ["input", "target"]
+    for role in required:
+        if not roles[role]:
+            raise InputError(
+                f"{table.path} has no column for the probes' {role}. Name one with --column {role}=NAME, or with "
+                f"`facts.columns` in a config; write a.b if it is nested. It has: {', '.join(table.columns):.300}"
+            )
+
+
+def _describe(groups: list[list[_Row]], roles: Mapping[str, list[str]], ignored: list[str]) -> list[str]:
+    """Return sentences on how the table was read."""
+    sources = "; ".join(f"{role} from {_quoted(names)}" for role, names in roles.items() if names)
+    grouping = next((role for role in ("id", "passage") if roles[role]), "row")
+    rows, facts = _count(sum(map(len, groups)), "row"), _count(len(groups), "fact")
+    said = [f"Read {rows} as {facts}, one for each {grouping}: {sources}."]
+    if not roles["input"]:
+        said.append("Each input is its passage up to the answer.")
+    if ignored:
+        said.append(f"Ignored: {_quoted(ignored)}.")
     watched = [group for group in groups if not any(row.passage for row in group)]
     if watched:
         hint = "If a column holds passages, name it with --column passage=NAME."
         if roles["passage"]:
             hint = f"The first is at {watched[0][0].place}; if it continues a fact, repeat that fact's passage or id."
-        assumed.append(
+        said.append(
             f"With no passage, {_count(len(watched), 'fact')} will be watched and never injected. {hint}"
         )
-    fix = "give it a role with --column ROLE=NAME, or with `facts.columns` in a config"
-    unused = [
-        Problem(0, "column", 0, "unused column", f"the column '{column}' is ignored; {fix}")
-        for column in ignored
-        if looks_like_probes(column)
-    ]
-    return Reading(records, assumed, unused)
+    return said
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def _quoted(names: Iterable[str]) -> str:
+    return ", ".join(map(repr, names))[:500]
 
 
 class _RowReader:
@@ -123,14 +127,13 @@ class _RowReader:
         def one(role: str) -> str:
             return "".join(cell_text(row.get(column), f"{place}, '{column}'") for column in self.roles[role])
 
-        passage, text = one("passage"), one("input")
-        answers = self._answers(row, place, passage)
+        passage, text, subject = one("passage"), one("input"), one("subject")
+        answers, choices = self._answers_and_choices(row, place, passage)
         target = answers[0] if answers else ""
-        if one("subject"):
-            passage = with_subject(passage, one("subject"))
+        if subject:
+            passage = with_subject(passage, subject)
         if self.slots:
-            text = fill_template(text, one("subject"), place)
-        choices = self._list("choices", row, place, target)
+            text = fill_template(text, subject, place)
         if target and not self.roles["input"]:
             cloze = statement_cloze(passage, target)
             if cloze is None:
@@ -165,64 +168,72 @@ class _RowReader:
             distractors=list(filter(None, self._list("distractors", row, place))),
         )
 
-    def _answers(self, row: dict[str, Any], place: str, passage: str) -> list[str]:
+    def _answers_and_choices(
+        self, row: dict[str, Any], place: str, passage: str
+    ) -> tuple[list[str], list[str]]:
         (column,) = self.roles["target"]
-        value: Any = row.get(column)
+        value, where = row.get(column), f"{place}, '{column}'"
+        choices = self._list("choices", row, place, cell_texts(value, where, "|"))
         # What the passage or the choices have word for word is one text, even if it is "[0, 1]".
-        listlike = isinstance(value, str) and re.search(r"[\[|;]", value)
-        if listlike and (value in passage or value in self._list("choices", row, place, value)):
-            return [value]
-        plural = bool(re.search("(answer|target|aliase)s$", fold(column)))
-        return answer_texts(value, f"{place}, '{column}'", plural, typed=not isinstance(row, Cells))
+        if isinstance(value, str) and value.strip() and (value in passage or value in choices):
+            return [value], choices
+        plural = fold(column).endswith(("answers", "targets", "aliases"))
+        return answer_texts(value, where, plural, typed=not isinstance(row, Cells)), choices
 
-    def _list(self, role: str, row: dict[str, Any], place: str, target: str = "") -> list[str]:
+    def _list(self, role: str, row: dict[str, Any], place: str, answers: Sequence[str] = ()) -> list[str]:
         """Return the texts of a role that has several, blank ones too."""
         texts = []
         plurals = set(map(fold, ROLES[role]))
         for column in self.roles[role]:
             value, where = row.get(column), f"{place}, '{column}'"
-            if (
-                len(self.roles[role]) > 1
-                and fold(column) not in plurals
-                and not isinstance(value, list | dict)
-            ):
-                texts.append(cell_text(value, where))  # one of several numbered columns: "[0, 1]" is a text
-                continue
+            numbered = len(self.roles[role]) > 1 and fold(column) not in plurals
             singular = fold(column) + "s" in plurals or fold(column) == "alias"
-            separators = "|" if role == "paraphrases" or singular else SEPARATORS
-            listed = cell_texts(value, where, separators)
-            one_text = separators == "|" or column in self.separated or value == target
-            if listed == [value] and "," in listed[0] and not one_text:
-                listed = cell_texts(value, where, ",")
-                if not target or not spelled_choices(target, listed):
-                    raise InputError(
-                        f"{where}: cannot tell whether the commas in '{value:.60}' separate texts. "
-                        "Put | between the texts, or after a single one."
-                    )
-            texts += listed
+            if numbered and not isinstance(value, list | dict):
+                texts.append(cell_text(value, where))  # one text, even if it is "[0, 1]"
+            elif singular or role == "paraphrases":
+                texts += cell_texts(value, where, "|")
+            elif column in self.separated:
+                texts += cell_texts(value, where, SEPARATORS)
+            else:
+                texts += _with_commas(value, where, answers)
         return texts
+
+
+def _with_commas(value: Any, place: str, answers: Sequence[str]) -> list[str]:
+    """Commas separate the texts of a cell if nothing else does, and one of the `answers` is then among them."""
+    texts = cell_texts(value, place, SEPARATORS)
+    if texts != [value] or "," not in value:
+        return texts
+    texts = cell_texts(value, place, ",")
+    if not any(spelled_choices(answer, texts) for answer in answers if answer):
+        raise InputError(
+            f"{place}: cannot tell whether the commas in '{value:.60}' separate texts. "
+            "Put | between the texts, or after a single one."
+        )
+    return texts
 
 
 def _refuse_unread_choices(table: RecordTable, rows: list[_Row], ignored: list[str]) -> None:
     """Refuse the two shapes of multiple choice in which an unread column would make a wrong text the target."""
-    fix = "Name the columns with --column choices=NAME --column target=NAME, or add --column choices= if it has none."
     probes = [row for row in rows if row.target]
+    if not probes:
+        return
+    fix = "Name the columns with --column choices=NAME --column target=NAME, or add --column choices= if it has none."
     labels = [label_of(row.target) for row in probes]
-    stated = any(statement_cloze(row.passage, row.target) for row in probes if all(labels))
-    for column in ignored if probes else ():
+    for column in ignored:
         values = [row.get(column) for _, row in table.rows]
-        lists = all(isinstance(value, list) or re.search(r"^\[|\|", str(value)) for value in values)
-        if all(labels) and not stated and (lists or all(map(str.isalpha, labels))):
+        holds_lists = all(re.search(r"^\[|\|", str(value)) for value in values)
+        if all(map(str.isalpha, labels)) or (all(labels) and holds_lists):
             raise InputError(
                 f"{probes[0].place}: the answers look like labels, as '{probes[0].target}', but no column of choices "
                 f"was found. {fix} Several columns are read if they are called A, B, ..."
             )
-        picks = all(
+        picks_one = all(
             label_of(str(value)) or value in (row.target, *row.aliases)
             for value, row in zip(values, rows, strict=True)
         )
         named = re.search("label|correct|gold|answer|solution", fold(column))
-        if picks and named and all(row.aliases for row in probes):
+        if picks_one and named and all(row.aliases for row in probes):
             raise InputError(
                 f"{probes[0].place}: the list of answers may be choices, of which '{column}' gives the right one. {fix}"
             )
@@ -230,14 +241,16 @@ def _refuse_unread_choices(table: RecordTable, rows: list[_Row], ignored: list[s
 
 def _group(rows: list[_Row], by_id: bool) -> list[list[_Row]]:
     """Return each fact's rows, in the order of their first. A row with no id and no passage is its own fact."""
-    owners = {row.passage.strip(): row.id for row in reversed(rows) if by_id and row.id and row.passage}
+    id_of_passage = {
+        row.passage.strip(): row.id for row in reversed(rows) if by_id and row.id and row.passage
+    }
     replaced = any(row.replaces for row in rows)  # then an old version may rightly lack its passage
     groups: dict[tuple[str, str], list[_Row]] = {}
     above = ""  # the last passage so far
     for row in rows:
         passage = row.passage.strip()
         above = passage or above
-        name = row.id if by_id and row.id else owners.get(passage)
+        name = row.id if by_id and row.id else id_of_passage.get(passage)
         if name:
             groups.setdefault(("id", name), []).append(row)
         elif passage:
@@ -254,11 +267,7 @@ def _group(rows: list[_Row], by_id: bool) -> list[list[_Row]]:
 
 def _match_choices(rows: list[_Row]) -> bool:
     """Replace labels by their choices, and return whether there were any. Refuse an answer that misses them."""
-    for row in rows:
-        row.target, row.choices = without_labels(row.target, row.choices, row.place)
-    labelled = labelled_choices([Question(row.place, row.target, row.choices) for row in rows])
-    for row, choice in zip(rows, labelled, strict=False):
-        row.target = choice
+    labelled = replace_labels(rows)
     missing = [
         row for row in rows if not any(spelled_choices(a, row.choices) for a in (row.target, *row.aliases))
     ]
@@ -267,7 +276,7 @@ def _match_choices(rows: list[_Row]) -> bool:
             f"{missing[0].place}: the answer '{missing[0].target:.60}' is not among its choices, as the answers of "
             "other rows are. Write it exactly as one of them."
         )
-    return bool(labelled)
+    return labelled
 
 
 def _record(rows: list[_Row], numbers: Mapping[str, int]) -> dict[str, Any]:
@@ -280,55 +289,59 @@ def _record(rows: list[_Row], numbers: Mapping[str, int]) -> dict[str, Any]:
             )
         if row.paraphrases and not first.passage:
             raise InputError(f"{row.place}: there are paraphrases but no passage. Fill it in.")
-    probes = []
-    for row in (row for row in rows if row.input):
-        choices = list(filter(None, row.choices + row.distractors))
-        if row.distractors and not any(row.choices):
-            choices.append(row.target)
-        probe: dict[str, Any] = {
-            "kind": row.kind,
-            "input": row.input,
-            "target": row.target,
-            "choices": choices,
-        }
-        probe |= {"aliases": row.aliases, "chat": row.chat}
-        # Checked here, where a mistake can be given its line.
-        read_probe(probe | {"kind": row.kind or UNNAMED_KIND}, row.place)
-        probes.append(probe)
+    probes = [_probe(row) for row in rows if row.input]
     if not probes and not first.passage:
         raise InputError(f"{first.place}: the id '{first.id}' has no passage and no probe. Remove the row.")
     paraphrases = list(dict.fromkeys(text for row in rows for text in row.paraphrases))
     record: dict[str, Any] = {"train_context": first.passage, "paraphrases": paraphrases, "probes": probes}
-    for row in (row for row in rows if row.replaces):
-        older = _replaced_fact(row, numbers)
-        if record.setdefault("replaces", older) != older:
-            raise InputError(
-                f"{row.place}: another row of this fact replaces a different one. Name one fact."
-            )
+    for row in rows:
+        if row.replaces:
+            older = _replaced_fact(row, numbers)
+            if record.setdefault("replaces", older) != older:
+                raise InputError(f"{row.place}: another row of this fact replaces a different one. Name one.")
     return record
 
 
+def _probe(row: _Row) -> dict[str, Any]:
+    choices = list(filter(None, row.choices + row.distractors))
+    if row.distractors and not any(row.choices):
+        choices.append(row.target)
+    probe = {
+        "input": row.input,
+        "target": row.target,
+        "choices": choices,
+        "aliases": row.aliases,
+        "chat": row.chat,
+    }
+    read_probe({"kind": row.kind or UNNAMED_KIND, **probe}, row.place)  # here a mistake can be given its line
+    return {"kind": row.kind, **probe}
+
+
 def _replaced_fact(row: _Row, numbers: Mapping[str, int]) -> int | None:
-    """In a table with ids, `replaces` is an id. `numbers` holds each id's fact."""
+    """In a table with ids, `replaces` is an id, and `numbers` holds each id's fact. Otherwise it is a number."""
+    if not numbers:
+        return fact_number(row.replaces, row.place)
     for name in (row.replaces, row.replaces.removesuffix(".0")):  # pandas makes floats of a column with gaps
         if name in numbers:
             return numbers[name]
-    if any(name.isdecimal() for name in numbers) or (numbers and not row.replaces[0].isdecimal()):
-        raise InputError(
-            f"{row.place}, replaces: no row has the id '{row.replaces:.60}'. Give the older fact's id."
-        )
-    return fact_number(row.replaces, row.place)
+    raise InputError(
+        f"{row.place}, replaces: no row has the id '{row.replaces:.60}'. Give the older fact's id."
+    )
 
 
 def _name_kinds(records: list[dict[str, Any]]) -> list[str]:
-    """Spell each kind as it first appears, and give one kind to all the probes that have none."""
+    """Spell each kind as it first appears, give one kind to all the probes that have none, and say so."""
     probes = [(record["train_context"], probe) for record in records for probe in record["probes"]]
     unnamed = [(passage, probe) for passage, probe in probes if not probe["kind"]]
     verbatim = [is_verbatim(Cloze(probe["input"], probe["target"]), text) for text, probe in unnamed if text]
     default = "memorization" if verbatim and all(verbatim) else UNNAMED_KIND
-    kinds = _KINDS | {kind: kind for kind in PREFIXES}
+    spellings = {name: kind for kind, prefix in PREFIXES.items() for name in (kind, prefix)}
     for _, probe in probes:
-        probe["kind"] = kinds.setdefault((probe["kind"] or default).casefold(), probe["kind"] or default)
-    found = dict.fromkeys(probe["kind"] for _, probe in probes)
-    said = [f"The kinds are {', '.join(map(repr, found)):.500}."] if len(unnamed) < len(probes) else []
-    return said + ([f"Probes that name no kind are of the kind '{default}'."] if unnamed else [])
+        kind = probe["kind"] or default
+        probe["kind"] = spellings.setdefault(kind.casefold(), kind)
+    said = []
+    if len(unnamed) < len(probes):
+        said.append(f"The kinds are {_quoted(dict.fromkeys(probe['kind'] for _, probe in probes))}.")
+    if unnamed:
+        said.append(f"Probes that name no kind are of the kind '{default}'.")
+    return said

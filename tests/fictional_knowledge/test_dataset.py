@@ -1,3 +1,4 @@
+import gzip
 import json
 import random
 from dataclasses import replace
@@ -94,6 +95,23 @@ def test_the_size_limit(tmp_path, monkeypatch, suffix):
 def test_a_misspelt_column_is_pointed_out(cli, tmp_path):
     (tmp_path / "facts.json").write_text(json.dumps([ROWS[0], {"train_context": "a", "paraphrase": ["b"]}]))
     assert "did you mean 'paraphrases'?" in cli("facts", "check", tmp_path / "facts.json").err
+
+
+@pytest.mark.parametrize("names", [["train.jsonl", "test.jsonl"], ["train.jsonl.gz"], ["train.parquet"]])
+def test_a_folder_past_the_limit_is_refused_before_it_is_converted(tmp_path, monkeypatch, names):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("fictional_knowledge.dataset.MAX_BYTES", 50_000)
+    for name in names:
+        path = tmp_path / "repo" / name.removesuffix(".gz")
+        save_facts([Fact("a" * 1000)] * (60 // len(names)), path)
+        if name.endswith(".gz"):
+            path.with_name(name).write_bytes(gzip.compress(path.read_bytes()))
+            path.unlink()
+    with pytest.raises(InputError, match="larger than the limit"):
+        load_facts(tmp_path / "repo")
+    assert not list(tmp_path.rglob("*.arrow"))
 
 
 def test_dataset_folders_and_hub_ids(tmp_path, monkeypatch):
