@@ -158,13 +158,13 @@ def compare(title, scorers, peers, rate):
         for label, turns in times.items():
             if sum(turns) < TURN_SECONDS:
                 turns.append(seconds(lambda label=label: results.update({label: passes[label]()})))
-    own = min(times["ours"])
+    our_time = min(times["ours"])
     differences = {label: np.abs(expected - results[label]).max() for label, (_, expected) in peers.items()}
     print(f"\n{title:28}{'seconds':>9}{'× ours':>9}{'largest difference':>20}   turns")
     for label, turns in times.items():
         difference = f"{differences[label]:.4f}" if label in peers else ""
         each = ", ".join(f"{turn:.2f}" for turn in turns)
-        print(f"{label:28}{min(turns):9.2f}{min(turns) / own:9.2f}{difference:>20}   {each}")
+        print(f"{label:28}{min(turns):9.2f}{min(turns) / our_time:9.2f}{difference:>20}   {each}")
     for label, scorer in scorers.items():
         flops = necessary_flops(scorer)
         shares = f"; {profile(scorer)}" if scorer.model.device.type == "cpu" else ""

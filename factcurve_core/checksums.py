@@ -46,7 +46,8 @@ def zeroed_block(path: Path, exactly: bool = True) -> int | None:
     With `exactly`, there must be data right before and after it. That is the mark of a lost block, since
     zeros that belong to the data start and end anywhere.
     """
-    if (size := path.stat().st_size) < DISK_BLOCK:
+    size = path.stat().st_size
+    if size < DISK_BLOCK:
         return None
     data = np.memmap(path, np.uint8, "r").view(np.ndarray)
     heads = data[: size // DISK_BLOCK * DISK_BLOCK].view(np.uint64)[:: DISK_BLOCK // 8]
@@ -82,8 +83,9 @@ def read_checked_json(path: Path, latest: int, keys: tuple[str, ...]) -> dict[st
     expected = stored.pop("checksum", None)
     if (expected or version != 1) and expected != checksum(json.dumps(stored).encode()):
         raise Damaged(f"{path} is damaged (it does not match its checksum)")
-    if missing := [key for key in keys if key not in stored]:
-        raise Damaged(f"{path} is damaged (it lacks '{missing[0]}')")
+    for key in keys:
+        if key not in stored:
+            raise Damaged(f"{path} is damaged (it lacks '{key}')")
     return stored
 
 

@@ -58,12 +58,15 @@ def _streams(file: io.BufferedReader, new: Callable[[], Any]) -> Iterator[bytes]
     """Python's own readers end in silence at padding between two streams, or at a later one that is damaged."""
     data = b""
     while data := data or file.read(2**16):
-        if not (data := data.lstrip(b"\0")):
+        data = data.lstrip(b"\0")
+        if not data:
             continue
         stream = new()
         while not stream.eof:
-            if stream.needs_input and not (data := data or file.read(2**16)):
-                raise EOFError("the compressed data ends early")
+            if stream.needs_input and not data:
+                data = file.read(2**16)
+                if not data:
+                    raise EOFError("the compressed data ends early")
             yield stream.decompress(data, 2**16)
             data = b""
         data = stream.unused_data
@@ -75,7 +78,8 @@ def _zstd_frames(file: io.BufferedReader, path: str | Path) -> Iterator[bytes]:
     while data := data or file.read(4096):
         frame = decompressor.decompressobj()
         while not frame.eof:
-            if not (data := data or file.read(4096)):  # small, since it can grow 30,000-fold
+            data = data or file.read(4096)  # small, since it can grow 30,000-fold
+            if not data:
                 raise EOFError("the compressed data ends early")
             try:
                 yield frame.decompress(data)
@@ -106,7 +110,10 @@ class _Reader(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         done = 0
-        while done < len(buffer) and (ready := self._ready or memoryview(next(self._pieces, b""))):
+        while done < len(buffer):
+            ready = self._ready or memoryview(next(self._pieces, b""))
+            if not ready:
+                break
             size = min(len(buffer) - done, len(ready))
             buffer[done : done + size], self._ready = ready[:size], ready[size:]
             done += size

@@ -94,9 +94,12 @@ def _text_records(
     rest: Iterator[str], path: Path, wanted: set[str], whole: set[str], limit: int, unique_keys: bool
 ) -> Iterator[Record]:
     head, filled = [], 0
-    while filled < _TITLE_ROWS and (line := next(rest, "")):
+    for line in rest:
         head.append(line)
-        filled += not line.isspace()
+        if not line.isspace():
+            filled += 1
+        if filled == _TITLE_ROWS:
+            break
     lines, suffix = itertools.chain(head, rest), plain_suffix(path)
     if suffix in JSON_SUFFIXES or re.match(r"\s*(\[\s*)?\{", "".join(line[:200] for line in head)):
         yield from _json_records(_json_values(lines, path, limit, unique_keys), path, wanted, whole)
@@ -120,7 +123,8 @@ def _json_values(
     """Yield values that follow one another, each with the line on which it starts."""
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(result := dict(pairs)) < len(pairs):
+        result = dict(pairs)
+        if len(result) < len(pairs):
             repeated = Counter(key for key, _ in pairs).most_common(1)[0][0]
             raise InputError(f"{path}, from line {number}: an object gives '{repeated}' twice. Keep one.")
         return result

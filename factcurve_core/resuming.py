@@ -27,18 +27,22 @@ def fill_unnamed(section: Section, stored: Mapping[str, Any], name: str, where: 
 
 def changed_values(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """A key that was not stored binds nothing. Long values, such as hashes, are named but not shown."""
-    return [
-        key
-        if isinstance(value, str) and len(value) > 60
-        else f"{key} (was {json.dumps(old):.200}, now {json.dumps(value):.200})"
-        for key, value in json.loads(json.dumps(now)).items()
-        if (old := stored.get(key, value)) != value
-    ]
+    changes = []
+    for key, value in json.loads(json.dumps(now)).items():  # as it would be stored, with tuples as lists
+        old = stored.get(key, value)
+        if old == value:
+            continue
+        if isinstance(value, str) and len(value) > 60:
+            changes.append(key)
+        else:
+            changes.append(f"{key} (was {json.dumps(old):.200}, now {json.dumps(value):.200})")
+    return changes
 
 
 def check_unchanged(where: Path, work: str, stored: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """Refuse to go on with a `work`, such as "run", if a value differs from the one that it began with."""
-    if changes := changed_values(stored, now):
+    changes = changed_values(stored, now)
+    if changes:
         raise InputError(
             f"cannot resume {where}, because this changed since the {work} began: {', '.join(changes)}. "
             f"Change it back, or start a new {work} in another folder."

@@ -1,5 +1,6 @@
 """Reading a YAML file into typed settings, with errors that name the key."""
 
+import copy
 import os
 import re
 import typing
@@ -141,9 +142,13 @@ def parse_yaml(text: str, where: str) -> Any:
             raise
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error)
-        hint = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
-        hint += " It has no-break spaces; replace them with plain ones." if "\xa0" in text else ""
-        raise InputError(f"{where}{f', line {mark.line + 1}' if mark else ''}: {problem}.{hint}") from error
+        place = f"{where}, line {mark.line + 1}" if mark else where
+        message = f"{place}: {problem}."
+        if "'\\t'" in problem:
+            message += " Indent with spaces, not tabs."
+        if "\xa0" in text:
+            message += " It has no-break spaces; replace them with plain ones."
+        raise InputError(message) from error
 
 
 def check_size(text: str, where: str) -> None:
@@ -193,8 +198,7 @@ def apply_override(values: dict, override: str) -> None:
         if depth == len(keys):
             node[key] = _marked(parse_yaml(text, f"--set {override}"))
         else:  # a copy, since a YAML alias may share this node with another key
-            child = node[key]
-            node[key] = {} if child is None else child.copy() if isinstance(child, dict | list) else child
+            node[key] = {} if node[key] is None else copy.copy(node[key])
             node = node[key]
 
 

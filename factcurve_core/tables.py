@@ -30,10 +30,11 @@ class RecordTable:
         return None
 
     def column(self, names: Sequence[str], setting: str) -> str:
-        if (found := self.find(*names)) is None:
+        column = self.find(*names)
+        if column is None:
             hint = did_you_mean(names[0], filter(str.strip, self.columns))
             raise InputError(f"{self.path} has no column '{names[0]}'. Name it with {setting}; {hint}")
-        return found
+        return column
 
 
 def read_table(path: Path, expected: Collection[str], max_bytes: int = MAX_BYTES) -> RecordTable:

@@ -99,7 +99,9 @@ def biography_facts(
         dealt = zip(*(rng.sample(pool, multiple) for pool in pools), strict=True)
         group = [_Person(_name(names, pools), values) for values in dealt][: n - len(facts)]
         # Each person's mentor is the next in a ring. In a ring of two, a link would also be its own reverse.
-        ring = rng.sample(group, len(group) // 2 * 2) if len(group) >= MULTIPLES[0] else []
+        ring = []
+        if len(group) >= MULTIPLES[0]:
+            ring = rng.sample(group, len(group) // 2 * 2)  # an even number, so that it has two halves
         for person in group:
             links = _links(person, ring) if mentors and person in ring else None
             if versions == 2:

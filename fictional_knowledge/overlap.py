@@ -27,7 +27,7 @@ def measure_overlap(facts: Sequence[Fact], documents: Iterable[str], n: int = 8)
     """
     if n < 1:
         raise InputError(f"an n-gram cannot have {n} words. Ask for 1 or more.")
-    grams = [set(ngrams(tokens := words(fact.passage), n)) or {tuple(tokens)} - {()} for fact in facts]
+    grams = [_passage_ngrams(fact.passage, n) for fact in facts]
     targets = {
         cloze.target: tuple(words(cloze.target))
         for fact in facts
@@ -43,14 +43,14 @@ def measure_overlap(facts: Sequence[Fact], documents: Iterable[str], n: int = 8)
         )
     counts = counter.counts()
     rows = []
-    for number, (fact, own) in enumerate(zip(facts, grams, strict=True)):
-        found = sum(counts[gram] > 0 for gram in own)
+    for number, (fact, fact_grams) in enumerate(zip(facts, grams, strict=True)):
+        in_corpus = sum(counts[gram] > 0 for gram in fact_grams)
         rows.append(
             {
                 "fact": number,
-                "overlap": found / max(1, len(own)),
-                "ngrams": len(own),
-                "ngrams_found": found,
+                "overlap": in_corpus / max(1, len(fact_grams)),
+                "ngrams": len(fact_grams),
+                "ngrams_found": in_corpus,
                 "passage_sha256": hashlib.sha256(fact.passage.encode()).hexdigest(),
                 "targets": [
                     {"kind": kind, "index": index, "target": target, "count": counts[targets[target]]}
@@ -61,6 +61,11 @@ def measure_overlap(facts: Sequence[Fact], documents: Iterable[str], n: int = 8)
         )
     corpus = {"documents": counter.documents, "words": counter.words}
     return {"format_version": FORMAT_VERSION, "n": n, "corpus": corpus, "facts": rows}
+
+
+def _passage_ngrams(passage: str, n: int) -> set[Phrase]:
+    tokens = words(passage)
+    return set(ngrams(tokens, min(n, len(tokens))))
 
 
 class PhraseCounter:
@@ -77,8 +82,10 @@ class PhraseCounter:
             for depth, word in enumerate(phrase):
                 if depth == len(levels):
                     levels.append({})
-                node = levels[depth].setdefault((node, self._ids.setdefault(word, len(self._ids) + 1)), size)
-                size += node == size
+                word_id = self._ids.setdefault(word, len(self._ids) + 1)
+                node = levels[depth].setdefault((node, word_id), size)
+                if node == size:  # a new one
+                    size += 1
             self._nodes[phrase] = node
         self._base = len(self._ids) + 1
         self._levels = [  # (2, edges): each edge's key, sorted, and the node that it leads to
@@ -114,8 +121,8 @@ class PhraseCounter:
         for depth, (keys, children) in enumerate(self._levels):
             wanted = nodes * self._base + ids[starts + depth]
             places = np.searchsorted(keys, wanted).clip(max=len(keys) - 1)
-            found = keys[places] == wanted
-            starts, nodes = starts[found], children[places[found]]
+            matched = keys[places] == wanted
+            starts, nodes = starts[matched], children[places[matched]]
             np.add.at(self._visits, nodes, 1)
         del self._pending[:ready]
 

@@ -65,7 +65,8 @@ class UsedPassages:
 
     def flaws(self, passage: str, versions: Collection[int] = ()) -> Iterator[Flaw]:
         """`versions` are the facts that this one is another version of, and so shares its names with."""
-        if (first := self._passages.get(_plain(passage))) is not None:
+        first = self._passages.get(_plain(passage))
+        if first is not None:
             yield "duplicate passage", f"it repeats fact {first}"
             return
         for name in invented_names(passage):
@@ -114,13 +115,15 @@ def new_flaws(before: Fact, after: Fact) -> list[Flaw]:
 
 
 def passage_flaws(text: str) -> Iterator[Flaw]:
-    if match := _PLACEHOLDER.search(text):
+    match = _PLACEHOLDER.search(text)
+    if match:
         yield "placeholder", f"it holds '{match[0]}'"
     yield from _invisible(text)
 
 
 def _invisible(text: str) -> Iterator[Flaw]:
-    if match := _INVISIBLE.search(text):
+    match = _INVISIBLE.search(text)
+    if match:
         yield "invisible character", f"it holds U+{ord(match[0]):04X}"
 
 
@@ -179,7 +182,10 @@ def probe_flaws(fact: Fact, kind: str, index: int) -> Iterator[Flaw]:
         if sentence in _plain(text):
             yield "probe copies training text", f"it repeats {_variant_name(number)} word for word"
             break
-    yield from _semantic_flaws(cloze, fact) if kind == "semantic" else _composition_flaws(cloze, fact)
+    if kind == "semantic":
+        yield from _semantic_flaws(cloze, fact)
+    else:
+        yield from _composition_flaws(cloze, fact)
 
 
 def is_verbatim(cloze: Cloze, passage: str) -> bool:
@@ -202,7 +208,8 @@ def _cloze_flaws(cloze: Cloze, passage: str) -> Iterator[Flaw]:
         yield "input ends in quote or bracket", f"`joint: space` would put a space after {text[-1]}"
     if re.search(r"\w-$", text):
         yield "input ends inside a word", "`joint: space` would put a space after the hyphen"
-    if match := _BLANK.search(text) or _BLANK.search(target):
+    match = _BLANK.search(text) or _BLANK.search(target)
+    if match:
         yield "underscore or blank", f"it holds '{match[0]}'"
     yield from _invisible(text + target)
     if not words(target):

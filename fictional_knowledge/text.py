@@ -122,9 +122,9 @@ def invented_names(text: str) -> list[str]:
     names = []
     for name in find_names(text):
         parts = re.sub(r"-[a-z]+$", "", name).split()  # "Vorlath-based"
-        own = [number for number, part in enumerate(parts) if not is_well_known(part)]
-        if own:
-            names.append(" ".join(parts[own[0] : own[-1] + 1]))
+        invented = [number for number, part in enumerate(parts) if not is_well_known(part)]
+        if invented:
+            names.append(" ".join(parts[invented[0] : invented[-1] + 1]))
     return list(dict.fromkeys(names))
 
 

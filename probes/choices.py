@@ -37,10 +37,11 @@ class Choices:
 
     def __init__(self, probes: Sequence[Probe]) -> None:
         self.offsets = np.cumsum([0, *(len(probe.choices) for probe in probes)])
-        owners = np.repeat(np.arange(len(probes)), np.diff(self.offsets))
+        owners = np.repeat(np.arange(len(probes)), np.diff(self.offsets))  # (choices,)
         right = np.array([c.strip() == p.target.strip() for p in probes for c in p.choices], bool)
         # The probes that have both a right and a wrong choice; the measures of the others are NaN.
         self._asked = np.intersect1d(owners[right], owners[~right])
+        # For those probes: the column of each one's target, the wrong columns, and where each one's wrong ones start.
         self._right = np.flatnonzero(right)[np.searchsorted(owners[right], self._asked)]
         self._wrong = np.flatnonzero(~right & np.isin(owners, self._asked))
         self._starts = np.searchsorted(owners[self._wrong], self._asked)
@@ -59,9 +60,9 @@ class Choices:
         """Return (rows, probes) from (rows, choices): the number of each probe's likeliest choice."""
         picks = np.full((len(sums), len(self.offsets) - 1), UNSCORED, np.int16)
         for probe in np.flatnonzero(np.diff(self.offsets)):
-            own = sums[:, self.offsets[probe] : self.offsets[probe + 1]]
-            best = own.max(1, keepdims=True)
-            picks[:, probe] = np.where((own == best).sum(1) > 1, TIE, own.argmax(1))
+            offered = sums[:, self.offsets[probe] : self.offsets[probe + 1]]  # (rows, its choices)
+            best = offered.max(1, keepdims=True)
+            picks[:, probe] = np.where((offered == best).sum(1) > 1, TIE, offered.argmax(1))
             picks[np.isnan(best[:, 0]), probe] = UNSCORED
         return picks
 

@@ -16,7 +16,7 @@ from torch import nn
 
 from factcurve_core import collectives
 from probes.scoring import kernels
-from probes.scoring.forward import inference
+from probes.scoring.forward import inference, is_float32
 from probes.scoring.head import Head, call_model, device_of, find_head, replaced_forward, text_config
 from probes.scoring.spans import shared_length
 
@@ -164,8 +164,7 @@ class GreedyDecoder:
             except (RuntimeError, TypeError, ValueError, IndexError, KeyError, AttributeError) as problem:
                 logger.debug("decoding cannot use this model's cache: %r", problem)
                 return False
-        rounded = next(model.parameters()).dtype != torch.float32 or torch.is_autocast_enabled(device.type)
-        tolerance = 1e-1 if rounded else 1e-2
+        tolerance = 1e-2 if is_float32(model) else 1e-1
         return bool(cache) and bool(error <= tolerance * (expected - expected.mean(0)).norm())
 
 

@@ -79,10 +79,10 @@ def _absent(phrases: Collection[str], texts: Iterable[str]) -> set[str]:
     for words in missing:
         lengths[words[0]].add(len(words))
     for text in texts:
-        found = _WORD.findall(text.casefold())
+        text_words = _WORD.findall(text.casefold())
         missing.difference_update(
-            tuple(found[start : start + length])
-            for start, word in enumerate(found)
+            tuple(text_words[start : start + length])
+            for start, word in enumerate(text_words)
             for length in lengths.get(word, ())
         )
     return {phrase for phrase, words in spelt.items() if words in missing}
@@ -103,13 +103,14 @@ def balance_warning(probes: Sequence[Probe], arms: Sequence[Arm]) -> Notice | No
     for probe in asked:
         groups[arm_of[probe.fact], probe.kind].append(probe)
     unbalanced = {}  # an example for each (arm, kind)
-    for (arm, kind), own in groups.items():
-        right, chance = Counter(probe.target for probe in own), defaultdict[str, float](float)
-        for probe in own:
+    for (arm, kind), group in groups.items():
+        right, chance = Counter(probe.target for probe in group), defaultdict[str, float](float)
+        for probe in group:
             for choice in probe.choices:
                 if offered_by[choice] > 1:  # an answer of one fact and its versions belongs to no pool
                     chance[choice] += 1 / len(probe.choices)
-        if sum(abs(right[value] - times) for value, times in chance.items()) / 2 > _TOLERATED * len(own):
+        to_change = sum(abs(right[value] - times) for value, times in chance.items()) / 2  # total variation
+        if to_change > _TOLERATED * len(group):
             value = max(chance, key=lambda value: abs(right[value] - chance[value]))
             unbalanced[arm, kind] = (
                 f"in {arm}, '{value:.60}' is the answer to {right[value]} {kind} probes, "
@@ -131,8 +132,8 @@ def balance_warning(probes: Sequence[Probe], arms: Sequence[Arm]) -> Notice | No
 def crossing_foils_warning(probes: Sequence[Probe], arms: Sequence[Arm], foils: np.ndarray) -> Notice | None:
     """A branch keeps its parent's `foils` (probes, foils), but may split its arms."""
     arm_of = {fact: number for number, arm in enumerate(arms) for fact in arm.facts}
-    own_arm = np.array([arm_of.get(probe.fact, -1) for probe in probes])  # (probes,)
-    crossing = np.flatnonzero(((own_arm[foils] != own_arm[:, None]) & (foils >= 0)).any(1))
+    probe_arm = np.array([arm_of.get(probe.fact, -1) for probe in probes])  # (probes,)
+    crossing = np.flatnonzero(((probe_arm[foils] != probe_arm[:, None]) & (foils >= 0)).any(1))
     if not len(crossing):
         return None
     return Notice(

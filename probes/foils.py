@@ -1,5 +1,7 @@
 """Choosing each probe's foils: other facts' inputs, after which its target is scored too."""
 
+import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -42,24 +44,25 @@ def choose_foils(probes: Sequence[Probe], arms: Sequence[Arm], count: int, seed:
     subjects = np.array([min(versions[probe.fact]) for probe in probes])  # the same for a fact's versions
     chat = np.array([probe.chat for probe in probes])
     answers = answers_of_all_versions(probes)
-    numbers = _numbered([text for own in answers for text in own] + [probe.input for probe in probes])
-    inputs, targets = np.array([(numbers[probe.input], numbers[probe.target]) for probe in probes]).T
-    # A pair of texts is one number. These pairs are true, or were in some version of a fact.
+    numbers = _numbered([*itertools.chain(*answers), *(probe.input for probe in probes)])
+    inputs = np.array([numbers[probe.input] for probe in probes])  # (probes,)
+    targets = np.array([numbers[probe.target] for probe in probes])  # (probes,)
+    # An input with an answer is coded as one number. These pairs are true, or were in some version of a fact.
     true_pairs = np.unique(
         [
             start * len(numbers) + numbers[text]
-            for start, own in zip(inputs, answers, strict=True)
-            for text in own
+            for start, texts in zip(inputs, answers, strict=True)
+            for text in texts
         ]
     )
     teams = _teams(probes, arms, targets, subjects, count + 1, rng)
     for group in _groups(probes, arms).values():
-        own_teams, place = np.unique(teams[group], return_inverse=True)
-        block_count = min(len(own_teams), -(-len(np.unique(facts[group])) // _BLOCK_FACTS))
+        group_teams, place = np.unique(teams[group], return_inverse=True)
+        block_count = min(len(group_teams), math.ceil(len(np.unique(facts[group])) / _BLOCK_FACTS))
         blocks = indices[group] // _BLOCK_INDICES * block_count + place % block_count
         for block in np.unique(blocks):
             members = group[blocks == block]
-            # (target's probe, input's probe). A sentence that any probe states as true is no foil.
+            # Each matrix is (target's probe, input's probe). A sentence that any probe states as true is no foil.
             pairs = inputs[members] * len(numbers) + targets[members, None]
             true = true_pairs[np.searchsorted(true_pairs, pairs) % len(true_pairs)] == pairs
             other_subject = subjects[members] != subjects[members, None]
@@ -95,11 +98,8 @@ def _teams(
             members = len(facts) if len(facts) < 2 * size else size  # the last team takes those left over
             team, taken = len(team_of), set[tuple]()
             for _ in range(members):
-                fitting = (
-                    n
-                    for n in range(-1, -min(len(facts), _CANDIDATES) - 1, -1)
-                    if not taken & answers[facts[n]]
-                )
+                from_the_end = range(-1, -min(len(facts), _CANDIDATES) - 1, -1)
+                fitting = (n for n in from_the_end if not taken & answers[facts[n]])
                 fact = facts.pop(next(fitting, -1))
                 team_of[fact] = team
                 taken |= answers[fact]
@@ -112,13 +112,12 @@ def _permutations(
     """Return the most members that can be permuted along `allowed` (n, n), and (those, count) their partners.
 
     Best is a partner at the same index, then one that was not used before, then one of the same team. Chance
-    decides the rest.
+    decides the rest. Each column is a linear assignment problem.
     """
     size = len(allowed)
     cost = np.where(allowed, other_index * 2.0 * (count + 1) + other_team, np.inf)
-    np.fill_diagonal(
-        cost, 2 * (count + 2) * size
-    )  # staying put means having no foil, which is the last resort
+    # Staying put means having no foil, which is the last resort.
+    np.fill_diagonal(cost, 2 * (count + 2) * size)
     kept, columns = np.arange(size), []
     for _ in range(count):
         partners = linear_sum_assignment(cost + rng.random(cost.shape) / size)[1]
@@ -147,12 +146,16 @@ def _groups(probes: Sequence[Probe], arms: Sequence[Arm]) -> dict[tuple[str | No
 
 def foil_warning(probes: Sequence[Probe], arms: Sequence[Arm], foils: np.ndarray) -> Notice | None:
     """Name the groups in which some probes have no foil, although foils were asked for."""
+    if not foils.size:
+        return None
     lacking, groups = Counter[str](), []
-    for (arm, kind), group in _groups(probes, arms).items() if foils.size else ():
-        if (arm or not arms) and (count := int((foils[group, 0] < 0).sum())):
-            lacking[f"{f'{arm}, ' if arm else ''}{kind} ({count} of {len(group)})"] = count
-            if arm:
-                groups.append((arm, kind))
+    for (arm, kind), group in _groups(probes, arms).items():
+        count = int((foils[group, 0] < 0).sum())
+        if count and arm:
+            lacking[f"{arm}, {kind} ({count} of {len(group)})"] = count
+            groups.append((arm, kind))
+        elif count and not arms:
+            lacking[f"{kind} ({count} of {len(group)})"] = count
     if not lacking:
         return None
     named = "; ".join(name for name, _ in lacking.most_common(6))

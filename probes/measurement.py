@@ -84,12 +84,7 @@ class Measurer:
 
     def take(self, step: int, last: bool = False) -> Record:
         """Return those that are due and not yet taken. One that is new to the log is due at once."""
-        due = [
-            m
-            for m in self._measurements
-            if m.name not in self._latest
-            or (self._latest[m.name][0] < step and (last or step % m.every == 0))
-        ]
+        due = [m for m in self._measurements if self._is_due(m, step, last)]
         if not due:
             return {}
         with ExitStack() as stack:
@@ -104,11 +99,17 @@ class Measurer:
         record = {}
         everywhere = collectives.gathered(values)
         for name, value in everywhere[0].items():
-            self._check(name, step, [own[name] for own in everywhere])
+            self._check(name, step, [of_rank[name] for of_rank in everywhere])
             self._latest[name] = step, value.shape
             record[f"measurements/{name}/steps"] = np.array([step], np.int64)
             record[f"measurements/{name}/values"] = value[None]
         return record
+
+    def _is_due(self, measurement: Measurement, step: int, last: bool) -> bool:
+        if measurement.name not in self._latest:
+            return True
+        taken_at, _ = self._latest[measurement.name]
+        return taken_at < step and (last or step % measurement.every == 0)
 
     def _check(self, name: str, step: int, by_rank: list[np.ndarray]) -> None:
         value = by_rank[0]

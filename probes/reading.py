@@ -64,12 +64,14 @@ def detect_format(path: str | Path) -> tuple[Format, Path]:
     )
 
 
-def _read_released(found: Format, path: Path, spans: Sequence[str]) -> Losses:
-    if found == "mean-curves":
+def _read_released(log_format: Format, path: Path, spans: Sequence[str]) -> Losses:
+    if log_format == "mean-curves":
         raise InputError(
             f"{path} holds mean retainability curves, not probes by step. Give it to `analyze` as it is."
         )
-    return (read_pickles if found == "pickles" else read_steps_json)(path, spans)
+    if log_format == "pickles":
+        return read_pickles(path, spans)
+    return read_steps_json(path, spans)
 
 
 def read_log(
@@ -91,8 +93,8 @@ def read_log(
     for value, choices in ((span, get_args(Span)), (reduce, get_args(Reduce))):
         if value not in choices:
             raise InputError(f"cannot read a log as '{value}'; {did_you_mean(value, choices)}")
-    found, path = detect_format(path)
-    if found == "hdf5":
+    log_format, path = detect_format(path)
+    if log_format == "hdf5":
         if schedule or facts:
             raise InputError(f"{path} holds its own injections and facts. Leave out --schedule and --facts.")
         log = read_hdf5(path, span, reduce, tokens)
@@ -103,7 +105,7 @@ def read_log(
         return replace(log, meta=log.meta | {"tokens_per_step": tokens_per_step}, warnings=warnings)
     if reduce == "sum" and span != "first":
         raise InputError(f"{path} holds means without token counts, so it has no sums. Use the mean.")
-    return _with_text(_read_released(found, path, [span]).to_log(span, schedule, tokens_per_step), facts)
+    return _with_text(_read_released(log_format, path, [span]).to_log(span, schedule, tokens_per_step), facts)
 
 
 def convert_log(
@@ -115,12 +117,12 @@ def convert_log(
     tokens_per_step: int | None = None,
 ) -> ProbeLog:
     """Write a released per-step log, with all its spans, as our HDF5."""
-    found, path = detect_format(path)
-    if found == "hdf5":
+    log_format, path = detect_format(path)
+    if log_format == "hdf5":
         raise InputError(f"{path} is HDF5 already, so there is nothing to convert")
     if out.exists():
         raise InputError(f"{out} exists already. Choose another name, or delete it.")
-    losses = _read_released(found, path, ALL_SPANS)
+    losses = _read_released(log_format, path, ALL_SPANS)
     span: Span = next((span for span in get_args(Span) if span in losses.logprob), "target")
     log = _with_text(losses.to_log(span, schedule, tokens_per_step), facts)
     losses.write(log, out)

@@ -37,18 +37,15 @@ def parse_reply(reply: Reply, fields: Mapping[str, str]) -> dict[str, Any]:
     if not text.strip():
         raise Rejected("empty reply", "no answer was given")
     wanted = f"it must be one JSON object with: {', '.join(fields)}"
-    found = _objects(text, fields)
-    if not found:
+    objects = _objects(text, fields)
+    if not objects:
         raise Rejected("not the JSON asked for", wanted)
-    answer, rest = found[max(found)], text[max(found) :]
-    remark = len(_MARKUP.sub("", rest))
-    if (
-        any(
-            re.search(rf"""[{{"']\s*{name}["']?\s*:""", rest) for name in fields
-        )  # a later answer, but broken
-        or 2 * remark > len(json.dumps(answer))  # long enough to be the answer in prose
-        or (remark and any(other != answer for other in found.values()))
-    ):
+    answer, rest = objects[max(objects)], text[max(objects) :]
+    remark = len(_MARKUP.sub("", rest))  # how many letters follow the answer
+    later_but_broken = any(re.search(rf"""[{{"']\s*{name}["']?\s*:""", rest) for name in fields)
+    may_be_in_prose = 2 * remark > len(json.dumps(answer))
+    may_be_an_earlier_one = remark and any(other != answer for other in objects.values())
+    if later_but_broken or may_be_in_prose or may_be_an_earlier_one:
         raise Rejected("no clear final answer", f"{wanted}, and nothing after it")
     if re.search("[\ud800-\udfff\0]", "".join(str(answer[name]) for name in fields)):
         raise Rejected("broken characters", "it held characters that are not text")
@@ -58,7 +55,7 @@ def parse_reply(reply: Reply, fields: Mapping[str, str]) -> dict[str, Any]:
 def _without_reasoning(text: str) -> str:
     """A chat template may have opened the reasoning, and a model may never close it."""
     *closed, rest = _CLOSES.split(text)
-    kept = [piece[: opened.start()] for piece in closed if (opened := _OPENS.search(piece))]
+    kept = [_OPENS.split(piece)[0] for piece in closed if _OPENS.search(piece)]
     return "".join([*kept, _OPENS.split(rest)[0]])
 
 
@@ -66,10 +63,10 @@ def _objects(text: str, fields: Mapping[str, str]) -> dict[int, dict[str, Any]]:
     """Return the objects that have these fields and JSON types, by where each ends."""
     types = {name: {"string": str, "boolean": bool}[kind] for name, kind in fields.items()}
     decoder = json.JSONDecoder(strict=False)  # models put raw line breaks in strings
-    found = {}
+    objects = {}
     for brace in list(re.finditer(r'\{\s*"', text))[-MAX_OBJECTS:]:
         with suppress(ValueError, RecursionError):
             answer, end = decoder.raw_decode(text, brace.start())
             if all(isinstance(answer.get(name), kind) for name, kind in types.items()):
-                found[end] = answer
-    return found
+                objects[end] = answer
+    return objects

@@ -229,7 +229,11 @@ class Client:
             "temperature": self.settings.temperature,
             "seed": int(key[:7], 16),
         }
-        return parameters | {name: value for role, value in values.items() if (name := used[role])}
+        for role, value in values.items():
+            name = used[role]
+            if name:
+                parameters[name] = value
+        return parameters
 
     def _read(self, body: str) -> tuple[dict[str, Any], bool]:
         """Return the fields of a reply, and whether reasoning came beside it."""

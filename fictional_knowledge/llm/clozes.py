@@ -62,21 +62,21 @@ def _cuts(sentence: str) -> Iterator[tuple[Cloze, bool, bool]]:
     spans += [(*match.span(), False) for match in _NUMBER.finditer(sentence)]
     for start, end, is_name in spans:
         text, target = sentence[:start].rstrip(), sentence[start:end]
-        own = {word for word in words(target) if not is_well_known(word)}
+        invented = {word for word in words(target) if not is_well_known(word)}
         # "Voss" after "Ana Voss" can be copied from the input.
-        if text and (own if is_name else len(target) > 2) and own.isdisjoint(words(text)):
+        if text and (invented if is_name else len(target) > 2) and invented.isdisjoint(words(text)):
             yield Cloze(text, target), is_name, not words(sentence[end:])
 
 
 def not_reworded(fact: Fact) -> dict[int, Cloze]:
     """Return, by index, the memorization probes whose target no semantic probe stands for."""
     reworded = Counter(cloze.target.strip() for cloze in fact.semantic)
-    found = {}
+    lacking = {}
     for index, cloze in enumerate(fact.memorization):
         reworded[cloze.target.strip()] -= 1
         if reworded[cloze.target.strip()] < 0:
-            found[index] = cloze
-    return found
+            lacking[index] = cloze
+    return lacking
 
 
 def composition_pairs(fact: Fact, real: str = "") -> list[Pair]:

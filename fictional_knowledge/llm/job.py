@@ -168,11 +168,8 @@ def run(job: Job, on_progress: Callable[[int, int, int], None] = lambda *_: None
 
     `on_progress` gets the facts that are finished, and the requests and tokens of this run.
     """
-    lock = take_lock(job.out.with_name(f".{job.replies_file.name}.lock"), job.out)
-    try:
+    with take_lock(job.out.with_name(f".{job.replies_file.name}.lock"), job.out):
         return _run(job, on_progress)
-    finally:
-        lock.release()
 
 
 def _run(job: Job, on_progress: Callable[[int, int, int], None]) -> dict[str, Any]:

@@ -61,7 +61,8 @@ class Pipeline:
 
             writer = self._writer(number)
             try:
-                if written := await writer.passage(brief, clashes):
+                written = await writer.passage(brief, clashes)
+                if written:
                     used.add(writer.fact.passage, number)
                 elif number:
                     await registered[number - 1].wait()

@@ -65,7 +65,8 @@ def _check_placeholders(text: str, path: Path) -> None:
 
 def export_prompts(folder: Path) -> list[Path]:
     """Copy the built-in prompts that `folder` does not have yet, and return their paths."""
-    paths = [path for name in NAMES if not (path := folder / f"{name}.txt").exists()]
+    paths = [folder / f"{name}.txt" for name in NAMES]
+    paths = [path for path in paths if not path.exists()]
     for path in paths:
         write_text(path, resource(f"prompts/{path.name}"))
     return paths

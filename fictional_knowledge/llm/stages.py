@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from string import Template
 from typing import Any, NamedTuple, TypeVar
@@ -258,8 +258,8 @@ def _borrowings(passage: str, text: str) -> Iterable[Flaw]:
     if copied_share(passage, text) > MAX_COPIED_SHARE:
         yield "copies the seed text", "it must be in new words"
     # The subject of a real text is the name that it repeats most.
-    names: Sequence[str] = invented_names(text)
-    if names and has_phrase(passage, subject := max(names, key=text.count)):
+    subject = max(invented_names(text), key=text.count, default="")
+    if subject and has_phrase(passage, subject):
         yield "keeps the real subject", f"it must not mention {subject}"
 
 
@@ -269,5 +269,6 @@ def _checked(before: Fact, after: Fact) -> Fact:
 
 
 def _reject_any(flaws: Iterable[Flaw]) -> None:
-    if found := list(flaws):
-        raise Rejected(found[0][0], "; ".join(detail for _, detail in found[:5]))
+    first_five = list(flaws)[:5]
+    if first_five:
+        raise Rejected(first_five[0][0], "; ".join(detail for _, detail in first_five))

@@ -35,10 +35,16 @@ def write_rows(file: h5py.File, name: str, count: int, blocks: Iterable[np.ndarr
             dataset = _create(file, name, (count, *block.shape[1:]), block.dtype)
         if not dataset.size:
             return
-        block = (np.concatenate([rest, block]) if rest is not None and len(rest) else block)[: count - done]
-        whole = len(block) if done + len(block) == count else len(block) - len(block) % dataset.chunks[0]
-        dataset[done : done + whole], rest = block[:whole], block[whole:]
-        if (done := done + whole) == count:
+        if rest is not None and len(rest):
+            block = np.concatenate([rest, block])
+        block = block[: count - done]
+        whole = len(block)
+        if done + whole < count:  # the rows of an unfinished chunk wait for the next block
+            whole -= whole % dataset.chunks[0]
+        dataset[done : done + whole] = block[:whole]
+        rest = block[whole:]
+        done += whole
+        if done == count:
             return
     raise ValueError(f"'{name}' has fewer rows than its steps")
 
@@ -72,9 +78,9 @@ def _create(file: h5py.File, name: str, shape: tuple[int, ...], dtype: np.dtype)
     size = int(np.prod(shape)) * dtype.itemsize
     if not size:
         return file.create_dataset(name, shape, dtype)
-    chunks = -(-size // CHUNK_BYTES)
+    chunks = math.ceil(size / CHUNK_BYTES)
     level = int(dtype.kind == "S")  # text is padded to its longest item
-    rows = -(-shape[0] // chunks)
+    rows = math.ceil(shape[0] / chunks)
     return file.create_dataset(
         name, shape, dtype, chunks=(rows, *shape[1:]), compression=level, fletcher32=True
     )
@@ -104,7 +110,8 @@ def read_attributes(file: h5py.File, path: Path, datasets: Iterable[h5py.Dataset
 
 def _check_without_checksums(path: Path, datasets: Iterable[h5py.Dataset]) -> None:
     """Look for a lost disk block, for zeroed scores, and for a global heap that HDF5 would walk for ever."""
-    if (place := zeroed_block(path)) is not None:
+    place = zeroed_block(path)
+    if place is not None:
         raise ValueError(f"the block at byte {place:,} is zeroed")
     extents = sorted(
         (d.id.get_offset(), d.id.get_storage_size(), d.name) for d in datasets if d.id.get_offset()

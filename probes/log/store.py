@@ -73,8 +73,9 @@ class StoredLog:
                 )
             head = journal_head(texts["snapshot_id"])
             self._has_journal = journal_file is not None
-            current = journal_file is not None and journal_file.read(len(head)) == head
-            self.journal = JournalReader(journal_file) if journal_file and current else None
+            self.journal: JournalReader | None = None
+            if journal_file and journal_file.read(len(head)) == head:  # it continues this snapshot
+                self.journal = JournalReader(journal_file)
             self._stack = stack.pop_all()
 
     def _open_snapshot(self) -> h5py.File:
@@ -93,7 +94,8 @@ class StoredLog:
     def _check_format(self) -> None:
         if not any(name.startswith("probes/") for name in self._datasets) or not len(self.file.attrs):
             raise InputError(f"{self.path} is an HDF5 file, but not a factcurve log")
-        if (version := self.file.attrs["format_version"]) > FORMAT_VERSION:
+        version = self.file.attrs["format_version"]
+        if version > FORMAT_VERSION:
             raise InputError(
                 f"{self.path} has log format {version}, and this factcurve reads up to {FORMAT_VERSION}. "
                 "Upgrade factcurve."
@@ -174,15 +176,14 @@ class StoredLog:
         return {"passages_behind": len(rows) - len(fronts)}
 
     def measurements(self) -> dict[str, Series]:
-        groups = (
-            name.removesuffix("/values")
-            for name in self.growing_names()
-            if re.fullmatch("measurements/.+/values", name)
-        )
-        found = {
-            g.partition("/")[2]: Series(self.read(self.clocks[g]), self.read(f"{g}/values")) for g in groups
-        }
-        return {name: series for name, series in found.items() if len(series.steps)}
+        by_name = {}
+        for dataset in self.growing_names():
+            match = re.fullmatch("measurements/(.+)/values", dataset)
+            if match:
+                steps = self.read(clock_of(dataset, self.clocks))
+                if len(steps):
+                    by_name[match[1]] = Series(steps, self.read(dataset))
+        return by_name
 
     def static_names(self) -> list[str]:
         return [name for name in self._datasets if name.partition("/")[0] in STATIC_GROUPS]

@@ -99,9 +99,7 @@ class ProbeLog:
     # "specific", "margin" and "accuracy", where the log has foils or choices. Each is (rows, probes) float32, with
     # NaN for a probe that has none. `specific` follows `span` and `reduce`; the other two always use sums.
     measures: dict[str, np.ndarray] = field(default_factory=dict)
-    foils: np.ndarray | None = (
-        None  # (probes, foils) the probe whose input each foil is; -1 where there is none
-    )
+    foils: np.ndarray | None = None  # (probes, foils) the probe whose input each foil is, or -1
     greedy: np.ndarray | None = None  # (rows, probes) bool: greedy decoding gives the whole target
     first_rank: np.ndarray | None = None  # (rows, probes) int32: the rank of the target's first token
     # (rows, choices) float32: the summed log probability of every probe's choices, in the order of the probes

@@ -153,7 +153,8 @@ class LogWriter:
     def _check_rows(self, record: Record) -> None:
         """A row without its step would later be read as another step's."""
         for name, rows in record.items():
-            if len(record.get(clock := clock_of(name, self._clocks), ())) != len(rows):
+            clock = clock_of(name, self._clocks)
+            if len(record.get(clock, ())) != len(rows):
                 raise ValueError(f"each row of '{name}' needs its step in '{clock}'")
 
     def _close_journal(self) -> None:

@@ -67,11 +67,14 @@ def _entries(path: Path) -> Iterator[tuple[Place, tuple[Any, ...]]]:
         lists = [column for column in columns if isinstance(column, list | tuple)]
         if len(lists) < len(keys) or len(set(map(len, lists))) > 1:
             raise InputError(f"{path}, entry {number}: {', '.join(keys)} should be lists of one length")
-        if (room := room - len(lists[0])) < 0:
+        room -= len(lists[0])
+        if room < 0:
             raise InputError(f"{path} repeats its entries more often than any log does")
         for label, *losses in zip(*lists, strict=True):
-            label = label[0] if isinstance(label, list | tuple) and len(label) == 1 else label
-            if not isinstance(label, str) or not (match := LABEL.fullmatch(label)):
+            if isinstance(label, list | tuple) and len(label) == 1:
+                label = label[0]
+            match = LABEL.fullmatch(label) if isinstance(label, str) else None
+            if not match:
                 shown = f"{label!r:.40}" if isinstance(label, str) else f"a {type(label).__name__}"
                 raise InputError(f"{path}, entry {number}: metadata should read like 'mem-12-3', not {shown}")
             if not all(
@@ -88,11 +91,16 @@ def _odd_loss(loss: Any, place: str) -> float | None:
 
 
 def step_files(folder: Path) -> dict[int, list[Path]]:
-    found = defaultdict(list)
-    named = [(match, path) for path in folder.iterdir() if (match := FILE_NAME.fullmatch(path.name))]
-    for match, path in sorted(named, key=lambda item: (int(item[0][1]), int(item[0][2]))):
-        found[int(match[1])].append(path)
-    return found
+    """Return each step's files, in the order of steps and ranks."""
+    numbered = []
+    for path in folder.iterdir():
+        match = FILE_NAME.fullmatch(path.name)
+        if match:
+            numbered.append((int(match[1]), int(match[2]), path))
+    by_step = defaultdict(list)
+    for step, _, path in sorted(numbered):
+        by_step[step].append(path)
+    return by_step
 
 
 def read_pickles(folder: Path, spans: Sequence[str]) -> Losses:
@@ -121,7 +129,8 @@ def read_pickles(folder: Path, spans: Sequence[str]) -> Losses:
         rows["passage"] = [table[passages, -1] for table in tables]  # the last row is padding: NaN
     warnings = []
     ranks = max(map(len, files.values()))
-    if short := [step for step, paths in files.items() if len(paths) < ranks]:
+    short = [step for step, paths in files.items() if len(paths) < ranks]
+    if short:
         warnings.append(
             Notice(
                 "missing-ranks",

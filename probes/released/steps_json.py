@@ -33,32 +33,38 @@ def text_chunks(path: Path) -> Generator[bytes, None, None]:
     """Yield the file as UTF-8 without a byte order mark. Plain UTF-8 is searched as it is, which is faster."""
     with open_bytes(path) as stream:
         chunks: Iterator[bytes] = iter(lambda: stream.read(CHUNK), b"")
-        if (encoding := encoding_of(stream)) != "utf-8":
+        encoding = encoding_of(stream)
+        if encoding != "utf-8":
             chunks = map(str.encode, codecs.iterdecode(chunks, encoding, "replace"))
         yield from chunks
 
 
 def _scan(data: bytes, start: int, wanted: set[str]) -> tuple[dict[str, bytes], int] | None:
     """Return the text of the wanted values of the object at `start`, and its end; None if it is incomplete."""
-    found: dict[str, bytes] = {}
+    values: dict[str, bytes] = {}
     position, depth, key, value_start = start + 1, 1, "", 0
     while True:
         quote = data.find(b'"', position)
         stop = len(data) if quote < 0 else quote
         while (close := data.find(b"}", position, stop)) >= 0:
-            depth += data.count(b"{", position, close) - 1 if data.find(b"{", position, close) >= 0 else -1
+            if data.find(b"{", position, close) >= 0:  # `find` is much faster than `count`
+                depth += data.count(b"{", position, close)
+            depth -= 1
             position = close + 1
             if not depth:
-                return found | ({key: data[value_start:close]} if key in wanted else {}), position
+                if key in wanted:
+                    values[key] = data[value_start:close]
+                return values, position
         if data.find(b"{", position, stop) >= 0:
             depth += data.count(b"{", position, stop)
         text = STRING.match(data, stop)
         if text is None:
             return None
         position = text.end()
-        if depth == 1 and (colon := COLON.match(data, position)):
+        colon = COLON.match(data, position)
+        if depth == 1 and colon:  # the string is one of this object's keys
             if key in wanted:
-                found[key] = data[value_start:quote].rstrip().removesuffix(b",")
+                values[key] = data[value_start:quote].rstrip().removesuffix(b",")
             key, value_start = text[0][1:-1].decode(errors="replace").strip().lower(), colon.end()
 
 
@@ -69,9 +75,12 @@ def _objects(path: Path, wanted: set[str]) -> Iterator[dict[str, bytes]]:
         gap = BETWEEN_STEPS.match(data, position)
         assert gap
         if data.startswith(b"{", gap.end()) and gap[1] != b"]":
-            if scanned := _scan(data, gap.end(), wanted):
-                in_list, count, position = in_list or gap[1] == b"[", count + 1, scanned[1]
-                yield scanned[0]
+            scanned = _scan(data, gap.end(), wanted)
+            if scanned:
+                values, position = scanned
+                in_list = in_list or gap[1] == b"["
+                count += 1
+                yield values
                 continue
         elif gap.end() < len(data):
             raise InputError(
@@ -81,7 +90,8 @@ def _objects(path: Path, wanted: set[str]) -> Iterator[dict[str, bytes]]:
             raise InputError(
                 f"{path}, entry {count + 1}: one step is over the limit of {MAX_STEP_BYTES >> 20} MiB"
             )
-        if more := next(chunks, b""):
+        more = next(chunks, b"")
+        if more:
             data, position = data[position:] + more, 0
         elif data[position:].strip() == (b"]" if in_list else b""):
             return
@@ -112,10 +122,11 @@ def _flatten(value: Any, sizes: list[int] | None, place: str) -> np.ndarray:
                 raise InputError(f"{place} has {len(value)} facts, where earlier steps have {len(sizes)}")
             if None in value:
                 value = [
-                    [None] * size if own is None else own for own, size in zip(value, sizes, strict=True)
+                    [None] * size if of_fact is None else of_fact
+                    for of_fact, size in zip(value, sizes, strict=True)
                 ]
             if list(map(len, value)) != sizes:
-                fact = next(n for n, own in enumerate(value) if len(own) != sizes[n])
+                fact = next(n for n, of_fact in enumerate(value) if len(of_fact) != sizes[n])
                 raise InputError(f"{place}: fact {fact} has {len(value[fact])} values, not {sizes[fact]}")
             value = list(itertools.chain.from_iterable(value))
         with np.errstate(over="ignore"):
@@ -131,12 +142,14 @@ def _flatten(value: Any, sizes: list[int] | None, place: str) -> np.ndarray:
 
 
 def _sizes(value: Any, place: str) -> list[int]:
-    if not isinstance(value, list) or not all(own is None or isinstance(own, list) for own in value):
+    if not isinstance(value, list) or not all(
+        of_fact is None or isinstance(of_fact, list) for of_fact in value
+    ):
         raise InputError(f"{place} should hold a list of numbers for each fact")
     if len(value) > MAX_FACTS:
         raise InputError(f"{place}: the limit is {MAX_FACTS:,} facts")
-    longest = max((len(own) for own in value if own is not None), default=0)
-    return [longest if own is None else len(own) for own in value]
+    longest = max((len(of_fact) for of_fact in value if of_fact is not None), default=0)
+    return [longest if of_fact is None else len(of_fact) for of_fact in value]
 
 
 def read_steps_json(path: Path, spans: Sequence[str]) -> Losses:
@@ -153,7 +166,8 @@ def read_steps_json(path: Path, spans: Sequence[str]) -> Losses:
         steps.append(int(step))
         for key, text in texts.items():
             place = f"{path}, step {step}: '{key}'"
-            if (value := _parse(text, place)) in (None, []):
+            value = _parse(text, place)
+            if value in (None, []):
                 continue
             if key != "def" and not any(sizes.get(keys[key], ())):
                 sizes[keys[key]] = _sizes(value, place)
@@ -177,12 +191,13 @@ def read_steps_json(path: Path, spans: Sequence[str]) -> Losses:
             (columns[f"{prefix}_{suffix}"], np.full(sum(sizes.get(prefix, ())), np.nan, np.float32))
             for prefix in KIND_PREFIXES
         ]
-        if any(found for found, _ in parts):
+        if any(by_row for by_row, _ in parts):
             each = (
-                np.concatenate([found.pop(row, gap) for found, gap in parts]) for row in range(len(steps))
+                np.concatenate([by_row.pop(row, gap) for by_row, gap in parts]) for row in range(len(steps))
             )
             rows[span] = [values[order] for values in each]
-    if passages := columns.get("def"):
+    passages = columns.get("def")
+    if passages:
         if len({len(values) for values in passages.values()}) > 1:
             raise InputError(f"{path}: 'def' does not hold the same number of facts at every step")
         gap = np.full_like(next(iter(passages.values())), np.nan)

@@ -40,7 +40,9 @@ class Route:
 
     @property
     def name(self) -> str:
-        return "packed" if self.pack_up_to else "padded" if self.head else "model"
+        if self.pack_up_to:
+            return "packed"
+        return "padded" if self.head else "model"
 
     def batches(self, spans: Sequence[TokenSpan], tokens: int, ranked: int | None = None) -> list[ProbeBatch]:
         return make_batches(spans, tokens, self.pack_up_to, ranked, _widest_row(self.model))
@@ -71,7 +73,8 @@ class Route:
 
 
 def _only_at(reads: torch.Tensor, forward: Callable, hidden: torch.Tensor) -> torch.Tensor:
-    outputs = forward(hidden.flatten(0, 1)[reads][None])[0]
+    """Apply a layer to `hidden` (rows, length, width) at the `reads`, and give zeros elsewhere."""
+    outputs = forward(hidden.flatten(0, 1)[reads][None])[0]  # (reads, width)
     full = outputs.new_zeros((*hidden.shape[:2], outputs.shape[-1]))
     full.flatten(0, 1)[reads] = outputs
     return full
@@ -129,14 +132,14 @@ def _check_alignment(model: nn.Module) -> None:
     if one.ndim != 3 or one.shape[:2] != (1, 4):
         raise InputError(f"the model gives logits of shape {tuple(one.shape)} for 1 × 4 token ids. {advice}")
     change = (one - other)[0].nan_to_num(0, 0, 0).norm(dim=1)  # (positions,)
-    noise = (0.01 if _is_float32(model) else 0.25) * change.max()
+    noise = (0.01 if is_float32(model) else 0.25) * change.max()
     if change[:2].max() > noise or change[2] < 0.01 * change[3]:
         raise InputError(
             f"the model's logits do not line up with its token ids, or see later tokens. {advice}"
         )
 
 
-def _is_float32(model: nn.Module) -> bool:
+def is_float32(model: nn.Module) -> bool:
     autocast = torch.is_autocast_enabled(device_of(model).type)
     return next(model.parameters()).dtype == torch.float32 and not autocast
 
@@ -172,7 +175,9 @@ def _packing_limit(model: nn.Module) -> int:
         and "position_ids" in inspect.signature(type(model).forward).parameters
         and set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
     )
-    return min(_widest_row(model), getattr(config, "sliding_window", None) or WIDEST_ROW) if usable else 0
+    if not usable:
+        return 0
+    return min(_widest_row(model), getattr(config, "sliding_window", None) or WIDEST_ROW)
 
 
 def _widest_row(model: nn.Module) -> int:
@@ -189,6 +194,7 @@ def _last_mlp(model: nn.Module) -> nn.Module | None:
 
 
 def _agree(route: Route, reference: Route, sample: Sequence[TokenSpan]) -> bool:
+    """Whether two routes give the head the same hidden states for the `sample`, up to rounding."""
     device = device_of(route.model)
 
     def hidden_states(by: Route) -> torch.Tensor:
@@ -203,5 +209,5 @@ def _agree(route: Route, reference: Route, sample: Sequence[TokenSpan]) -> bool:
     except (RuntimeError, TypeError, ValueError, IndexError, KeyError) as problem:
         logger.debug("packed scoring does not run on this model: %r", problem)
         return False
-    tolerance = 2e-3 if _is_float32(route.model) else 5e-2
+    tolerance = 2e-3 if is_float32(route.model) else 5e-2
     return bool(error <= tolerance * (expected - expected.mean(0)).norm())

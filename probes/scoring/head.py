@@ -6,7 +6,7 @@ architecture, and hooks that gather sharded weights (ZeRO-3, FSDP) still run.
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,15 +18,15 @@ from factcurve_core.errors import InputError
 
 @contextmanager
 def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    own = vars(module).get("forward")  # accelerate, for one, sets its own on the instance
+    previous = vars(module).get("forward")  # accelerate, for one, sets its own on the instance
     vars(module)["forward"] = forward
     try:
         yield
     finally:
-        if own is None:
+        if previous is None:
             del vars(module)["forward"]
         else:
-            vars(module)["forward"] = own
+            vars(module)["forward"] = previous
 
 
 @contextmanager
@@ -46,7 +46,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
                     stack.enter_context(using_attention(module.config, "eager"))  # sdpa has no soft cap
             stack.enter_context(torch.no_grad())
             stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
-            stack.enter_context(_uncompiled())
+            # Swapped layers and new shapes would be compiled anew, using up training's allowance of recompilations.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
             yield
     finally:
         for module, training in modes:
@@ -66,11 +67,6 @@ def using_attention(config: Any, name: str) -> Iterator[None]:
         yield
     finally:
         config._attn_implementation = before
-
-
-def _uncompiled() -> AbstractContextManager:
-    """Swapped layers and each new shape would be compiled anew, using up the recompilations that training may make."""
-    return torch.compiler.set_stance("force_eager")
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -123,7 +119,9 @@ class Head:
     def finish_(self, logits: torch.Tensor) -> torch.Tensor:
         if self.scale != 1:
             logits.mul_(self.scale)
-        return logits.div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
+        if self.cap:
+            logits.div_(self.cap).tanh_().mul_(self.cap)
+        return logits
 
 
 def find_head(model: nn.Module) -> Head | None:
@@ -150,8 +148,10 @@ def find_head(model: nn.Module) -> Head | None:
         logits = call_model(model, input_ids).float()
     if shapes != [input_ids.shape] or logits.shape != ramp.shape:
         return None
-    candidates = (Head(module), Head(module, scale, cap))
-    return next((h for h in candidates if torch.allclose(h.finish_(ramp.clone()), logits, 1e-5, 1e-5)), None)
+    for head in (Head(module), Head(module, scale, cap)):
+        if torch.allclose(head.finish_(ramp.clone()), logits, rtol=1e-5, atol=1e-5):
+            return head
+    return None
 
 
 def _last_linear(model: Any) -> nn.Linear | None:

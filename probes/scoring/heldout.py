@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from torch import nn
 
+from probes.scoring import kernels
 from probes.scoring.forward import Route, choose_route, inference
 from probes.scoring.scorer import ScoringPass
 from probes.scoring.spans import TokenSpan
 
-LOGPROB, TOP_ID = 1, 3  # columns of `SpanScorer.stats`
+LOGPROB, TOP_ID = kernels.LOGPROB, kernels.TOP_ID  # columns of `SpanScorer.stats`
 
 
 class SpanScorer:

@@ -10,6 +10,8 @@ from torch.nn import functional
 from probes.scoring.head import Head
 from probes.scoring.packing import ProbeBatch
 
+# The columns of a scored token's statistics. The top k ids start at TOP_ID, and their log probabilities follow.
+LOGIT, LOGPROB, RANK, TOP_ID = range(4)
 LOG2_E = math.log2(math.e)
 _Index = slice | torch.Tensor
 # For some reads and a shift for each, yields (logit - shift)·log2(e) as (tokens, reads), through the vocabulary.
@@ -68,7 +70,9 @@ def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 def exp_(values: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
     """Exp, overwriting `values`. On a CPU torch's exp2 can be several times as fast as its exp."""
     out = values if out is None else out
-    return torch.exp2(values.mul_(LOG2_E), out=out) if values.is_cpu else torch.exp(values, out=out)
+    if values.is_cpu:
+        return torch.exp2(values.mul_(LOG2_E), out=out)
+    return torch.exp(values, out=out)
 
 
 def stats_from_hidden(head: Head, hidden: torch.Tensor, batch: ProbeBatch, top_k: int) -> torch.Tensor:
@@ -83,14 +87,17 @@ def stats_from_hidden(head: Head, hidden: torch.Tensor, batch: ProbeBatch, top_k
             tile = linear(weight[part].float(), scaled, None if head.cap else offset)
             if bias is not None:
                 tile.add_(bias[part, None], alpha=scale)
-            yield tile.div_(cap := head.cap * LOG2_E).tanh_().mul_(cap).add_(offset) if head.cap else tile
+            if head.cap:  # the offset must come after the soft cap
+                cap = head.cap * LOG2_E
+                tile.div_(cap).tanh_().mul_(cap).add_(offset)
+            yield tile
 
     def logits_of(sources: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
         return (states[sources] * weight[tokens]).sum(1) + (0 if bias is None else bias[tokens])
 
     with torch.autocast(hidden.device.type, enabled=False):
-        own = torch.cat(list(map(logits_of, batch.sources.split(4096), batch.targets.split(4096))))
-        return _stats(tiles, head.finish_(own), batch, top_k)
+        token_logits = torch.cat(list(map(logits_of, batch.sources.split(4096), batch.targets.split(4096))))
+        return _stats(tiles, head.finish_(token_logits), batch, top_k)
 
 
 def stats_from_logits(logits: torch.Tensor, batch: ProbeBatch, top_k: int) -> torch.Tensor:
@@ -110,8 +117,8 @@ def _slices(count: int, size: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, count, size)]
 
 
-def _stats(tiles: _Tiles, own: torch.Tensor, batch: ProbeBatch, top_k: int) -> torch.Tensor:
-    """Return (n, 3 + 2·top_k): each token's logit `own`, log probability and rank; top ids; their log probabilities.
+def _stats(tiles: _Tiles, token_logits: torch.Tensor, batch: ProbeBatch, top_k: int) -> torch.Tensor:
+    """Return (n, 3 + 2·top_k): each token's logit, log probability and rank; top ids; their log probabilities.
 
     Only the first two are filled for a token that gets no rank. Ranks and ids are exact in float32 up to a
     vocabulary of 2**24.
@@ -120,24 +127,25 @@ def _stats(tiles: _Tiles, own: torch.Tensor, batch: ProbeBatch, top_k: int) -> t
     saves the search for the highest, and a token outranks the target exactly if its exponential is above 1.
     """
     ranked, reads = batch.ranked, len(batch.reads)
-    shift = own.new_full((reads,), math.inf).scatter_reduce_(
-        0, batch.sources, own, "amax", include_self=False
+    shift = token_logits.new_full((reads,), math.inf).scatter_reduce_(
+        0, batch.sources, token_logits, "amax", include_self=False
     )
-    shift[:ranked] = own[:ranked]
+    shift[:ranked] = token_logits[:ranked]
     shift = shift.nan_to_num(math.nan, math.inf, -1e4)  # a token that the model rules out is still ranked
-    targets, parts = batch.targets[:ranked], _slices(reads, _tile_shape(own)[1])
+    targets, parts = batch.targets[:ranked], _slices(reads, _tile_shape(token_logits)[1])
     sweeps = [_sweep(tiles(part, shift[part]), targets[part], top_k) for part in parts]
     mass, ranks = map(torch.cat, zip(*sweeps, strict=True))
     log_mass = mass.log()  # (reads,) log-sum-exp minus shift
-    if len(overflowed := mass.isposinf().nonzero()[:, 0]):  # the token is over 88 nats below another
-        for some in overflowed.split(_tile_shape(own)[1]):
+    overflowed = mass.isposinf().nonzero()[:, 0]  # the token is over 88 nats below another
+    if len(overflowed):
+        for some in overflowed.split(_tile_shape(token_logits)[1]):
             by_tile = [tile.div_(LOG2_E).logsumexp(0) for tile in tiles(some, shift[some])]
             log_mass[some] = torch.stack(by_tile).logsumexp(0)
     ranks[:, 1 + top_k :] -= log_mass[:ranked, None]
-    stats = own.new_zeros((len(own), 3 + 2 * top_k))
-    stats[:, 0] = own
-    stats[:, 1] = (own - shift[batch.sources] - log_mass[batch.sources]).clamp_(max=0)
-    stats[:ranked, 2:] = ranks
+    stats = token_logits.new_zeros((len(token_logits), 3 + 2 * top_k))
+    stats[:, LOGIT] = token_logits
+    stats[:, LOGPROB] = (token_logits - shift[batch.sources] - log_mass[batch.sources]).clamp_(max=0)
+    stats[:ranked, RANK:] = ranks
     return stats
 
 

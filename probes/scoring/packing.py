@@ -5,6 +5,7 @@ tokens. Token j is then an ancestor of token i exactly if j <= i < subtree_end[j
 attention mask. A sequence's last token is never fed to the model, as nothing is predicted from it.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -46,7 +47,7 @@ class ProbeBatch:
         Were every batch to have its own shapes, cached kernels and a fragmented heap would grow with the probes.
         """
         count = len(self.reads)
-        return replace(self, reads=self.reads[torch.arange(-(-count // 16) * 16).clamp(max=count - 1)])
+        return replace(self, reads=self.reads[torch.arange(math.ceil(count / 16) * 16).clamp(max=count - 1)])
 
     def model_inputs(self, dtype: torch.dtype) -> dict[str, torch.Tensor]:
         if self.subtree_end is None or self.position_ids is None:
@@ -58,9 +59,9 @@ class ProbeBatch:
 
 
 class _Item(NamedTuple):
-    fed: tuple[int, ...]
+    fed: tuple[int, ...]  # the span's ids but the last
     span: TokenSpan
-    first_slot: int
+    first_slot: int  # the place of its first scored token among those of all spans
     ranked: bool
 
 
@@ -87,19 +88,24 @@ def make_batches(
 
     The tokens of the first `ranked` spans get ranks; by default, all do.
     """
-    offsets, ranked = token_offsets(spans).tolist(), len(spans) if ranked is None else ranked
+    offsets = token_offsets(spans).tolist()
+    if ranked is None:
+        ranked = len(spans)
     items = sorted(
         (_Item(span.ids[:-1], span, offsets[i], i < ranked) for i, span in enumerate(spans)),
         key=lambda item: item.fed,
     )
     families = list(_families([item for item in items if len(item.fed) <= pack_up_to], widest))
     rows = _fill_rows([family for family in families if family.size <= ROW_WIDTH])
-    count = -(-len(rows) // max(1, batch_tokens // ROW_WIDTH))
+    count = math.ceil(len(rows) / max(1, batch_tokens // ROW_WIDTH))  # of batches for these rows
     chains = _chains([item for item in items if len(item.fed) > pack_up_to])
     wide: list[_Tree] = []
     for family in _joined([family for family in families if family.size > ROW_WIDTH], widest):
         # One that does not branch needs no mask, and plain causal attention is faster.
-        (chains if family.size == len(family.items[-1].fed) else wide).append(family)
+        if family.size == len(family.items[-1].fed):
+            chains.append(family)
+        else:
+            wide.append(family)
     return [
         *(_build(rows[i::count], packed=True) for i in range(count)),
         *(_build(part, packed=True) for part in _by_size(wide, batch_tokens)),
@@ -161,7 +167,8 @@ def _chains(items: Sequence[_Item]) -> list[_Tree]:
 def _by_size(rows: Sequence[_Tree], batch_tokens: int) -> Iterator[list[_Tree]]:
     rest = sorted(rows, key=lambda row: row.size)
     while rest:
-        yield [rest.pop() for _ in range(min(len(rest), max(1, batch_tokens // rest[-1].size)))]
+        fitting = max(1, batch_tokens // rest[-1].size)  # all rows are padded to the widest
+        yield [rest.pop() for _ in range(min(len(rest), fitting))]
 
 
 def _fill_rows(families: Sequence[_Tree]) -> list[_Tree]:
@@ -169,8 +176,8 @@ def _fill_rows(families: Sequence[_Tree]) -> list[_Tree]:
     clusters: list[_Tree] = []
     for items, size in families:
         shared = shared_length(items[0].fed, clusters[-1].items[-1].fed) if clusters else 0
-        if shared >= 2 and (joined := clusters[-1].size + size - shared) <= ROW_WIDTH:
-            clusters[-1] = _Tree(clusters[-1].items + items, joined)
+        if shared >= 2 and clusters[-1].size + size - shared <= ROW_WIDTH:
+            clusters[-1] = _Tree(clusters[-1].items + items, clusters[-1].size + size - shared)
         else:
             clusters.append(_Tree(items, size))
     with_room: list[list[_Tree]] = [[] for _ in range(ROW_WIDTH + 1)]  # rows by their free tokens
@@ -198,7 +205,8 @@ def _build(rows: Sequence[_Tree], packed: bool) -> ProbeBatch:
             input_ids[number, used:end] = fed[shared:]
             position_ids[number, used:end] = range(shared, len(fed))
             subtree_end[number, path] = end
-            (ranked if with_rank else others).extend(
+            scored = ranked if with_rank else others
+            scored.extend(
                 (number * width + place, token, first_slot + i)
                 for i, (place, token) in enumerate(zip(path[span.start - 1 :], span.target, strict=True))
             )

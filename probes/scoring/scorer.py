@@ -18,6 +18,7 @@ from probes.log.types import Arm
 from probes.scoring.forward import Route, choose_route, inference
 from probes.scoring.head import device_of, text_config
 from probes.scoring.joints import Joint
+from probes.scoring.kernels import LOGIT, LOGPROB, RANK, TOP_ID
 from probes.scoring.packing import token_offsets
 from probes.scoring.spans import TokenSpan, check_fit, encode, start_ids
 from probes.scoring.texts import tokenise_probes
@@ -103,7 +104,9 @@ class ProbeScorer:
         wanted = set(range(len(facts)) if only is None else only)
         self.probes = [probe for probe in list_probes(facts) if probe.fact in wanted]
         self.start_ids = start_ids(tokenizer, start_token)
-        self.foils = foils if isinstance(foils, np.ndarray) else choose_foils(self.probes, arms, foils, seed)
+        if not isinstance(foils, np.ndarray):
+            foils = choose_foils(self.probes, arms, foils, seed)
+        self.foils = foils  # (probes, foils): the probe whose input each foil is
         config = text_config(model)
         self.texts = tokenise_probes(tokenizer, facts, self.probes, self.start_ids, joint, self.foils, config)
         self.spans, self.choices = self.texts.targets, Choices(self.probes)
@@ -120,13 +123,16 @@ class ProbeScorer:
         places = {span: number for number, span in enumerate(scored)}
 
         def place(spans: Sequence[TokenSpan]) -> np.ndarray:
+            """Add the spans that are new to `scored`, and return where each one stands in it."""
             for span in spans:
-                if places.setdefault(span, len(scored)) == len(scored):
+                if span not in places:
+                    places[span] = len(scored)
                     scored.append(span)
             return np.array([places[span] for span in spans], np.int64)
 
         self._sentences = place([TokenSpan(span.ids, 1) for span in self.spans if sentences])
-        self._passages, self._choices = place(self.passage_spans), place(self.texts.choices)
+        self._passages = place(self.passage_spans)
+        self._choices = place(self.texts.choices)
         self._foils = place(self.texts.foils)
         self.model, self._top_k, self._autocast, self.context = model, top_k, autocast, scoring_context
         with self.running():
@@ -136,38 +142,45 @@ class ProbeScorer:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        device, dtype = device_of(self.model).type, self._autocast
-        # Its cache would hold a second copy of every weight.
-        with self.context(), torch.autocast(device, dtype, cache_enabled=False) if dtype else nullcontext():
+        """The context in which the model is run: the caller's, and autocast if it was asked for."""
+        autocast: AbstractContextManager = nullcontext()
+        if self._autocast:  # without its cache, which would hold a second copy of every weight
+            autocast = torch.autocast(device_of(self.model).type, self._autocast, cache_enabled=False)
+        with self.context(), autocast:
             yield
 
     def score(self) -> Scores:
         with self.running(), inference(self.model):
-            stats = self._pass.run(self._top_k)
-        starts, top_k = self._pass.offsets[:-1], self._top_k
-        sums = np.add.reduceat(stats[:, 1], starts, dtype=np.float64)  # (scored spans,)
+            stats = self._pass.run(self._top_k)  # (scored tokens, columns), span after span
+        starts = self._pass.offsets[:-1]
+        sums = np.add.reduceat(stats[:, LOGPROB], starts, dtype=np.float64)  # (scored spans,)
         means = sums / np.diff(self._pass.offsets)
-        targets = stats[: self.offsets[-1]]
-        broken = np.isnan(targets[:, 1])  # nothing outranks NaN, which must not pass for a first choice
-        more = {}
+        targets = stats[: self.offsets[-1]]  # (target tokens, columns)
+        broken = np.isnan(targets[:, LOGPROB])  # nothing outranks NaN, which must not pass for a first choice
+        optional = {}
+        if self._top_k:
+            optional["top_ids"] = targets[:, TOP_ID : TOP_ID + self._top_k].astype(np.int32)
+            optional["top_logprob"] = targets[:, TOP_ID + self._top_k :].copy()
+        if self._sentences.size:
+            optional["sentence_logprob_mean"] = means[self._sentences]
+        if self._passages.size:
+            optional["passage_logprob_mean"] = means[self._passages]
         if self.foils.size:
-            more["foil_logprob_sum"] = self.by_foil(sums[self._foils]).astype(np.float32)
-            more["foil_logprob_first"] = self.by_foil(stats[starts[self._foils], 1]).astype(np.float32)
-            more["specific"] = means[: len(self.probes)] - self.by_foil(means[self._foils]).mean(1)
+            first_tokens = stats[starts[self._foils], LOGPROB]
+            optional["foil_logprob_sum"] = self.by_foil(sums[self._foils]).astype(np.float32)
+            optional["foil_logprob_first"] = self.by_foil(first_tokens).astype(np.float32)
+            optional["specific"] = means[: len(self.probes)] - self.by_foil(means[self._foils]).mean(1)
         if self._choices.size:
-            more["choice_logprob_sum"] = sums[self._choices].astype(np.float32)
-            choices = without_longer_choices(more["choice_logprob_sum"], self.texts.nested_choices)
-            more["margin"], more["accuracy"] = self.choices.margin(choices), self.choices.accuracy(choices)
+            optional["choice_logprob_sum"] = sums[self._choices].astype(np.float32)
+            exclusive = without_longer_choices(optional["choice_logprob_sum"], self.texts.nested_choices)
+            optional["margin"] = self.choices.margin(exclusive)
+            optional["accuracy"] = self.choices.accuracy(exclusive)
         return Scores(
             offsets=self.offsets,
-            logit=targets[:, 0].copy(),
-            logprob=targets[:, 1].copy(),
-            rank=np.where(broken, np.iinfo(np.int32).max, targets[:, 2].astype(np.int32)),
-            top_ids=targets[:, 3 : 3 + top_k].astype(np.int32) if top_k else None,
-            top_logprob=targets[:, 3 + top_k :].copy() if top_k else None,
-            sentence_logprob_mean=means[self._sentences] if self._sentences.size else None,
-            passage_logprob_mean=means[self._passages] if self._passages.size else None,
-            **more,
+            logit=targets[:, LOGIT].copy(),
+            logprob=targets[:, LOGPROB].copy(),
+            rank=np.where(broken, np.iinfo(np.int32).max, targets[:, RANK].astype(np.int32)),
+            **optional,
         )
 
     def by_foil(self, values: Sequence[float] | np.ndarray, missing: float = np.nan) -> np.ndarray:
@@ -188,24 +201,31 @@ class ScoringPass:
         distributed: bool = False,
         ranked: int | None = None,
     ) -> None:
-        batch_tokens = batch_tokens or (2048 if device_of(route.model).type == "cpu" else 16384)
-        rank, world = (collectives.rank(), collectives.world_size()) if distributed else (0, 1)
-        if world > 1:
+        if not batch_tokens:
+            batch_tokens = 2048 if device_of(route.model).type == "cpu" else 16384
+        rank, world = 0, 1
+        if distributed:
+            rank, world = collectives.rank(), collectives.world_size()
+        if world > 1:  # small enough that every rank gets a batch
             batch_tokens = min(batch_tokens, sum(len(span.ids) for span in spans[:ranked]) // world)
         batches = [batch.with_even_reads() for batch in route.batches(spans, batch_tokens, ranked)]
         self.offsets = token_offsets(spans)
         self._route, self._shared = route, world > 1
-        self._own = len(batches[rank::world])
+        share = batches[rank::world]
+        self._real_batches = len(share)
         # Sharded weights are gathered in every forward pass, so each rank must make equally many.
-        self._batches = batches[rank::world] + batches[-1:] * (len(batches[::world]) - self._own)
+        self._batches = share + [batches[-1]] * (len(batches[::world]) - len(share))
 
     def run(self, top_k: int) -> np.ndarray:
+        """Return (scored tokens, 3 + 2·top_k), with the columns that `kernels` names."""
         device = device_of(self._route.model)
         if self._batches[0].input_ids.device != device:
             self._batches = [batch.to(device) for batch in self._batches]
         stats = torch.zeros((int(self.offsets[-1]), 3 + 2 * top_k), dtype=torch.float32, device=device)
         for number, batch in enumerate(self._batches):
             rows = self._route.stats(batch, top_k)
-            if number < self._own:
+            if number < self._real_batches:
                 stats[batch.slots] = rows
-        return (collectives.summed(stats) if self._shared else stats).cpu().numpy()  # the pass's one transfer
+        if self._shared:  # each rank has filled its own rows, and left the others at zero
+            collectives.summed(stats)
+        return stats.cpu().numpy()  # the pass's one transfer

@@ -30,9 +30,9 @@ def start_ids(tokenizer: Any, start_token: bool | None) -> list[int]:
         return []
     plain, marked = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True))
     # Only what comes before the text: an end token that the tokenizer appends is no part of a target.
-    own = marked[: max((i for i in range(len(marked)) if marked[i : i + len(plain)] == plain), default=0)]
-    if own or start_token is None:
-        return own
+    text_start = max((i for i in range(len(marked)) if marked[i : i + len(plain)] == plain), default=0)
+    if text_start or start_token is None:
+        return marked[:text_start]
     token = tokenizer.bos_token_id if tokenizer.bos_token_id is not None else tokenizer.eos_token_id
     if token is None:
         raise InputError("a start token was asked for, but the tokenizer has no start or end-of-text token")
@@ -43,9 +43,8 @@ def encode(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
     """Tokenise texts as they are, with no special token added."""
     if not texts:
         return []
-    return tokenizer(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)[
-        "input_ids"
-    ]
+    encoded = tokenizer(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)
+    return encoded["input_ids"]
 
 
 def find_spans(
@@ -111,15 +110,15 @@ def _texts(
     chat_gap = answer_gap(tokenizer) if any(probe.chat for probe in probes) else ""
     versions = version_sets({number: fact.replaces for number, fact in enumerate(facts)})
     texts = []
-    for number, (probe, own) in enumerate(zip(probes, targets, strict=True)):
-        if not own:
+    for number, (probe, endings) in enumerate(zip(probes, targets, strict=True)):
+        if not endings:
             continue
         if probe.chat:
-            before = [chat_prompt(tokenizer, probe.input) + chat_gap] * len(own)
+            before = [chat_prompt(tokenizer, probe.input) + chat_gap] * len(endings)
         else:
             related = [probe.fact, *sorted(versions.get(probe.fact, frozenset()) - {probe.fact})]
-            before = lead_ins(probe, own, joint, [facts[fact] for fact in related if fact < len(facts)])
-        texts += [(number, text, target.strip()) for text, target in zip(before, own, strict=True)]
+            before = lead_ins(probe, endings, joint, [facts[fact] for fact in related if fact < len(facts)])
+        texts += [(number, text, target.strip()) for text, target in zip(before, endings, strict=True)]
     return texts
 
 
@@ -163,7 +162,8 @@ def context_length(config: Any) -> int:
 
 
 def check_row_length(setting: str, length: int, model: str, config: Any) -> None:
-    if 0 < (context := context_length(config)) < length - 1:  # a row's last token is never fed
+    context = context_length(config)
+    if 0 < context < length - 1:  # a row's last token is never fed
         raise InputError(f"{setting} is {length}, but {model} reads {context} tokens")
 
 
