@@ -163,6 +163,8 @@ def serving(monkeypatch):
         monkeypatch.setenv("OPENAI_API_KEY", KEY)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr("fictional_knowledge.llm.client.FIRST_DELAY", 0.001)
+        # The server speaks plain HTTP, and reading the certificates would take a third of each test.
+        monkeypatch.setattr("ssl.SSLContext.load_verify_locations", lambda *_, **__: None)
         try:
             yield server
         finally:

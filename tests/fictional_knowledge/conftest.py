@@ -7,6 +7,11 @@ from tests.fictional_knowledge.chat_server import serving
 SMALL = ("--words", 40, "--probes", 2, "--paraphrases", 2)  # 9 requests a fact
 
 
+@pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda _: None)
+
+
 @pytest.fixture
 def server(monkeypatch):
     with serving(monkeypatch) as running:
