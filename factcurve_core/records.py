@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import re
+import zipfile
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -73,6 +74,18 @@ def iter_records(
             yield record
 
 
+def unpacked_size(path: Path, max_bytes: int) -> int:
+    """Return how many bytes a file's records take once they are unpacked. Past `max_bytes` it may raise instead."""
+    with open_bytes(path, max_bytes) as stream:
+        if stream.peek(4).startswith(b"PAR1"):
+            import pyarrow.parquet
+
+            return _parquet_size(pyarrow.parquet.ParquetFile(stream), path, max_bytes)
+        if stream.peek(4).startswith(b"PK\x03\x04"):
+            return sum(member.file_size for member in zipfile.ZipFile(stream).infolist())
+        return stream.seek(0, io.SEEK_END)
+
+
 def too_many_rows(path: str | Path) -> InputError:
     return InputError(f"{path} is past the limit of {MAX_RECORDS:,} rows for such a file")
 
@@ -81,9 +94,12 @@ def _text_records(
     rest: Iterator[str], path: Path, wanted: set[str], whole: set[str], limit: int, unique_keys: bool
 ) -> Iterator[Record]:
     head, filled = [], 0
-    while filled < _TITLE_ROWS and (line := next(rest, "")):
+    for line in rest:
         head.append(line)
-        filled += not line.isspace()
+        if not line.isspace():
+            filled += 1
+        if filled == _TITLE_ROWS:
+            break
     lines, suffix = itertools.chain(head, rest), plain_suffix(path)
     if suffix in JSON_SUFFIXES or re.match(r"\s*(\[\s*)?\{", "".join(line[:200] for line in head)):
         yield from _json_records(_json_values(lines, path, limit, unique_keys), path, wanted, whole)
@@ -107,7 +123,8 @@ def _json_values(
     """Yield values that follow one another, each with the line on which it starts."""
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(result := dict(pairs)) < len(pairs):
+        result = dict(pairs)
+        if len(result) < len(pairs):
             repeated = Counter(key for key, _ in pairs).most_common(1)[0][0]
             raise InputError(f"{path}, from line {number}: an object gives '{repeated}' twice. Keep one.")
         return result
@@ -189,7 +206,7 @@ def _parquet_records(
     try:
         with pyarrow.parquet.ParquetFile(stream if stream.seekable() else io.BytesIO(stream.read())) as file:
             if max_bytes:
-                _check_parquet_size(file, path, max_bytes)
+                _parquet_size(file, path, max_bytes)
             columns = [name for name in file.schema_arrow.names if fold(name) in wanted]
             rows = (
                 row for batch in file.iter_batches(256, columns=columns or None) for row in batch.to_pylist()
@@ -201,16 +218,20 @@ def _parquet_records(
         ) from error
 
 
-def _check_parquet_size(file: Any, path: Path, max_bytes: int) -> None:
+def _parquet_size(file: Any, path: Path, max_bytes: int) -> int:
+    """Return the size of the decoded rows, or refuse a file that is past a limit."""
     if file.metadata.num_rows > MAX_RECORDS:
         raise too_many_rows(path)
     groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
     if sum(group.total_byte_size for group in groups) > max_bytes:
         raise too_large(path, max_bytes)
     # The stated sizes count a repeated value once, so decode it all, a little at a time.
-    for size in itertools.accumulate(batch.nbytes for batch in file.iter_batches(64)):
+    size = 0
+    for batch in file.iter_batches(64):
+        size += batch.nbytes
         if size > max_bytes:
             raise too_large(path, max_bytes)
+    return size
 
 
 def _header_fit(cells: Sequence[str], wanted: set[str]) -> tuple[int, int]:

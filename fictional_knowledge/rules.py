@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import lru_cache
 
-from fictional_knowledge.schema import PAPER_KINDS, Cloze, Fact, first_versions, list_probes
+from fictional_knowledge.schema import PAPER_KINDS, Cloze, Fact, list_probes, version_sets
 from fictional_knowledge.text import (
     content_words,
     find_names,
@@ -65,7 +65,8 @@ class UsedPassages:
 
     def flaws(self, passage: str, versions: Collection[int] = ()) -> Iterator[Flaw]:
         """`versions` are the facts that this one is another version of, and so shares its names with."""
-        if (first := self._passages.get(_plain(passage))) is not None:
+        first = self._passages.get(_plain(passage))
+        if first is not None:
             yield "duplicate passage", f"it repeats fact {first}"
             return
         for name in invented_names(passage):
@@ -83,12 +84,10 @@ def check_facts(facts: Sequence[Fact]) -> list[Problem]:
     choices = {choice.strip() for probe in list_probes(facts) for choice in probe.choices}
     pooled = choices.union(*map(invented_names, choices))
     used = UsedPassages([fact.passage for fact in facts], pooled)
-    first = first_versions(facts)
-    versions: dict[int, set[int]] = {}  # by the oldest
+    versions = version_sets({number: fact.replaces for number, fact in enumerate(facts)})
     for number, fact in enumerate(facts):
-        versions.setdefault(first[number], set()).add(number)
         if fact.passage:
-            flaws = [*passage_flaws(fact.passage), *used.flaws(fact.passage, versions[first[number]])]
+            flaws = [*passage_flaws(fact.passage), *used.flaws(fact.passage, versions[number])]
             used.add(fact.passage, number)
             problems += [Problem(number, "passage", 0, *flaw) for flaw in flaws]
         problems += fact_problems(fact, number)
@@ -116,13 +115,15 @@ def new_flaws(before: Fact, after: Fact) -> list[Flaw]:
 
 
 def passage_flaws(text: str) -> Iterator[Flaw]:
-    if match := _PLACEHOLDER.search(text):
+    match = _PLACEHOLDER.search(text)
+    if match:
         yield "placeholder", f"it holds '{match[0]}'"
     yield from _invisible(text)
 
 
 def _invisible(text: str) -> Iterator[Flaw]:
-    if match := _INVISIBLE.search(text):
+    match = _INVISIBLE.search(text)
+    if match:
         yield "invisible character", f"it holds U+{ord(match[0]):04X}"
 
 
@@ -181,7 +182,10 @@ def probe_flaws(fact: Fact, kind: str, index: int) -> Iterator[Flaw]:
         if sentence in _plain(text):
             yield "probe copies training text", f"it repeats {_variant_name(number)} word for word"
             break
-    yield from _semantic_flaws(cloze, fact) if kind == "semantic" else _composition_flaws(cloze, fact)
+    if kind == "semantic":
+        yield from _semantic_flaws(cloze, fact)
+    else:
+        yield from _composition_flaws(cloze, fact)
 
 
 def is_verbatim(cloze: Cloze, passage: str) -> bool:
@@ -204,7 +208,8 @@ def _cloze_flaws(cloze: Cloze, passage: str) -> Iterator[Flaw]:
         yield "input ends in quote or bracket", f"`joint: space` would put a space after {text[-1]}"
     if re.search(r"\w-$", text):
         yield "input ends inside a word", "`joint: space` would put a space after the hyphen"
-    if match := _BLANK.search(text) or _BLANK.search(target):
+    match = _BLANK.search(text) or _BLANK.search(target)
+    if match:
         yield "underscore or blank", f"it holds '{match[0]}'"
     yield from _invisible(text + target)
     if not words(target):
