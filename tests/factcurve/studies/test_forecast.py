@@ -238,8 +238,9 @@ def test_a_resume_corrects_only_the_missing_error(study, tmp_path, monkeypatch):
     assert len(calls) == 1 and np.array_equal(again.truth, outcome.truth) and again.stream == outcome.stream
 
 
-def test_em_over_all_counts_answers_that_become_right(study, tmp_path):
+def test_em_over_all_counts_answers_that_become_right(study, tmp_path, monkeypatch):
     folder, model, _ = study
+    monkeypatch.chdir(folder)
     files = (
         "upstream=[{path: upstream.json, template: '{prompt}'}, {path: errors.json, template: '{prompt}'}]"
     )

@@ -46,6 +46,11 @@ def study(tmp_path_factory):
     return folder / "study.yaml"
 
 
+@pytest.fixture(autouse=True)
+def _overrides_start_at_the_study(study, monkeypatch):
+    monkeypatch.chdir(study.parent)
+
+
 def run_grid(study, out, *overrides):
     config = load_study(ForgettingConfig, study, overrides, out)
     with grid.open_folder(config) as folder:
@@ -75,8 +80,7 @@ def test_the_grid_writes_a_table_that_fit_law_reads(cli, study, monkeypatch):
     assert (path.parent / "report/u-curves.png").exists()
 
 
-def test_a_run_against_a_plain_training_loop(study, tmp_path, monkeypatch):
-    monkeypatch.chdir(study.parent)
+def test_a_run_against_a_plain_training_loop(study, tmp_path):
     config, (found,) = run_grid(study, tmp_path, *ONE_RUN, "pretraining={path: pool.npy}", "pool_tokens=24")
     domain = data.domain_rows(config, tiny_tokenizer(), VOCABULARY)
     pool = data.pretraining_file_rows(config, tiny_tokenizer(), VOCABULARY)
