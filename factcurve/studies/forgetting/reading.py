@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,7 +66,8 @@ def read_runs(path: Path, law: str, named: Mapping[str, str | None], where: Sequ
         table.rows, [columns[key] for key in ("loss", "base_loss", "p") if key in columns]
     )
     warnings: list[str] = []
-    rows = _choose_rows(table, where, decimal, warnings)
+    wanted = _parse_where(table, where)
+    rows = _choose_rows(table, wanted, decimal, warnings)
     rows = _with_a_loss(rows, columns["loss"], warnings)
     if not 2 <= len(rows) <= MAX_RUNS:
         raise InputError(f"{path} has {len(rows):,} runs to fit, but needs between 2 and {MAX_RUNS:,}")
@@ -75,7 +77,8 @@ def read_runs(path: Path, law: str, named: Mapping[str, str | None], where: Sequ
             [_quantity(key, row.get(column), decimal, f"{place}, '{column}'") for place, row in rows]
         )
     runs = Points(**values)
-    return RunTable(runs, columns, warnings + _pooling_warnings(table, rows, runs, set(columns.values())))
+    _refuse_pooling(table, rows, runs, exempt={*columns.values(), *wanted})
+    return RunTable(runs, columns, warnings)
 
 
 def parse_number(text: str, decimal: str = ".") -> float | None:
@@ -160,14 +163,18 @@ def _without_totals(rows: Rows, warnings: list[str]) -> Rows:
     return rows
 
 
-def _choose_rows(table: RecordTable, where: Sequence[str], decimal: str, warnings: list[str]) -> Rows:
-    wanted: dict[str, list[str]] = {}  # one column's values are alternatives
+def _parse_where(table: RecordTable, where: Sequence[str]) -> dict[str, list[str]]:
+    """Return the values that `--where` names for each column. One column's values are alternatives."""
+    wanted: dict[str, list[str]] = {}
     for condition in where:
         name, equals, value = condition.partition("=")
         if not equals or not name.strip():
             raise InputError(f"--where {condition}: write it as COLUMN=VALUE, for example train_set=rpj")
         wanted.setdefault(table.column([name.strip()], "--where"), []).append(value.strip())
+    return wanted
 
+
+def _choose_rows(table: RecordTable, wanted: dict[str, list[str]], decimal: str, warnings: list[str]) -> Rows:
     def same(cell: Any, value: str) -> bool:
         number = parse_number(_text(cell), decimal if isinstance(cell, str) else ".")
         other = parse_number(value)
@@ -234,19 +241,28 @@ def _with_a_loss(rows: Rows, column: str, warnings: list[str]) -> Rows:
     return kept
 
 
-def _pooling_warnings(table: RecordTable, rows: Rows, runs: Points, used: set[str]) -> list[str]:
-    """Name each column of labels, such as a training set, that tells runs of the same N, D and p apart."""
-    warnings = []
-    minimum = table.find("minimum")
+def _refuse_pooling(table: RecordTable, rows: Rows, runs: Points, exempt: set[str]) -> None:
+    """Refuse a column of labels, such as a training set, that tells runs of the same N, D and p apart.
+
+    Each label has a law of its own, and one law through all of them would describe none.
+    """
     cells = list(zip(runs.params.tolist(), runs.tokens.tolist(), runs.p.tolist(), strict=True))
     for column in table.columns:
-        labels = [_text(row.get(column)) for _, row in rows]
-        kinds = list(dict.fromkeys(labels))
+        if column in exempt or column == table.find("minimum"):
+            continue
+        texts = [_text(row.get(column)) for _, row in rows]
+        labels = [text.casefold() for text in texts]  # as `--where` compares them
         splits_cells = len(set(zip(cells, labels, strict=True))) > len(set(cells))
-        is_label = all(parse_number(kind) is None and parse_number(kind, ",") is None for kind in kinds)
-        if column not in (*used, minimum) and splits_cells and is_label and len(kinds) <= len(rows) / 2:
-            warnings.append(
-                f"One law is fitted across {len(kinds)} values of '{column}'. "
-                f"To fit one, add --where {column}={kinds[0]:.40}"
+        names_single_runs = len(set(labels)) > len(rows) / 2
+        if splits_cells and not names_single_runs and any(map(_is_label, set(labels))):
+            values = list(dict.fromkeys(texts))
+            condition = shlex.quote(f"{column}={values[0]:.80}")
+            raise InputError(
+                f"{table.path}: runs of the same size differ in '{column}' "
+                f"({', '.join(f'{value!r:.40}' for value in values[:12])}), and one law would describe none of "
+                f"them. Fit one with --where {condition}. To pool them, give --where once for each value."
             )
-    return warnings
+
+
+def _is_label(text: str) -> bool:
+    return text not in _MISSING and parse_number(text) is None and parse_number(text, ",") is None

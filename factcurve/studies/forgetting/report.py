@@ -14,6 +14,7 @@ from factcurve.studies.forgetting.fitting import fit_law, fit_object
 from factcurve.studies.forgetting.grid import Run
 from factcurve.studies.forgetting.law_report import law_plot, law_tables
 from factcurve.studies.forgetting.reading import read_runs
+from factcurve_core.errors import InputError
 from factcurve_core.files import write_text
 
 FORMAT_VERSION = 1
@@ -65,7 +66,11 @@ def study_report(config: ForgettingConfig, runs: Sequence[Run]) -> Report:
     described = [row for row in rows if not row["anchor"] and row["minimum"] == "found"]
     if len(described) >= 2:
         for law in ("forgetting", "finetuning"):
-            points = read_runs(config.out / RUNS, law, {}, ["anchor=0", "minimum=found"]).runs
+            try:
+                points = read_runs(config.out / RUNS, law, {}, ["anchor=0", "minimum=found"]).runs
+            except InputError as error:  # such as two models of one size, which follow different laws
+                warnings.append(f"No law is fitted here, so use `factcurve fit-law`. {error}")
+                break
             fit = fit_law(law, points, seed=config.seed)
             sections[f"The {law} law"] = law_tables(fit_object(fit))
             plots.append(law_plot(fit, f"{law}-law"))

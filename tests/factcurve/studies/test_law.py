@@ -170,6 +170,28 @@ def test_the_smallest_p_is_where_the_law_meets_the_budget(cli, tmp_path):
     assert (larger["p"], larger["status"]) == (None, "not identified")
 
 
+@pytest.mark.parametrize("labels", [("c4", "rpj"), ("2019", "wiki"), ("", "deduplicated")])
+def test_runs_with_different_labels_are_pooled_only_on_request(cli, tmp_path, labels):
+    path = save(tmp_path / "runs.csv", grid("additive"))
+    header, *lines = path.read_text().splitlines()
+
+    def write(column, rows):
+        path.write_text("\n".join([f"{header},{column}", *rows]))
+
+    write("data", [f"{line},{label}" for label in labels for line in lines])
+    refused = cli("fit-law", "additive", path)
+    assert refused.code == 2 and f"--where data={labels[0]}." in refused.err
+    where = [f"data={label}" for label in labels]
+    assert [len(read_runs(path, "additive", {}, where[:count]).runs) for count in (1, 2)] == [16, 32]
+
+    # Repeats of a run, with a seed, a name of their own and the name of their model, follow one law.
+    repeats = enumerate(itertools.product((0, 1), lines))
+    write(
+        "seed,run,model", [f"{line},{seed},run-{n},size-{line.split(',')[0]}" for n, (seed, line) in repeats]
+    )
+    assert len(read_runs(path, "additive", {}).runs) == 32
+
+
 def test_runs_that_found_no_minimum_do_not_bend_the_law(tmp_path):
     path = save(tmp_path / "runs.csv", grid("finetuning"))
     header, *lines = path.read_text().splitlines()

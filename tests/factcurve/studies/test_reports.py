@@ -144,6 +144,17 @@ def test_models_whose_folders_have_one_name_get_a_panel_each():
     assert len(forgetting_report._u_curves_chart(runs).panels) == 2
 
 
+def test_two_models_of_one_size_get_a_report_but_no_pooled_law(tmp_path):
+    same = {"params": 1e6, "loss": 3.5, "base_loss": 3, "finetuning_loss": 2, "epochs": 1, "step": 1}
+    same |= {"pretraining_rows": 0, "forgetting_se": 0.1, "prevented": None}
+    rows = [forgetting_row(tokens, 0, "found", 0.5, model=m) | same for m in "ab" for tokens in (10, 20)]
+    runs = [Run(row, [(0, 3.0), (1, 2.0)]) for row in rows]
+    forgetting_report.write_runs(tmp_path, runs)
+    config = SimpleNamespace(out=tmp_path, measure_at="minimum", rewarm_steps=0, model_dump=lambda mode: {})
+    report = forgetting_report.study_report(config, runs)
+    assert list(report.extras().sections) == ["Runs"] and "--where model=a" in report.warnings[0]
+
+
 def test_the_matrix_chart_ranks_examples_by_the_training_errors_alone():
     forgotten = np.array([[0, 1, 1], [0, 0, 1], [1, 0, 1], [1, 1, 0]], bool)
     chart = forecast_report._matrix_chart(SimpleNamespace(truth=forgotten, training=2))
