@@ -1,4 +1,4 @@
-"""Exact match as the studies' papers define it. For a run's replies, `probes.answers` is more lenient."""
+"""The exact match of many examples, with as little decoding as will settle it. `probes.answers` has the rule."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -9,6 +9,7 @@ import numpy as np
 from torch import nn
 
 from factcurve.studies.examples import Example, encode_examples
+from probes.answers import is_exact_match
 from probes.decoding import NO_TOKEN, GreedyDecoder
 from probes.scoring.head import text_config
 from probes.scoring.heldout import LOGPROB, TOP_ID, SpanScorer
@@ -16,10 +17,7 @@ from probes.scoring.spans import TokenSpan, context_length, shared_length
 
 
 class ExactMatch:
-    """Whether greedy decoding gives each example's answer or an alias, stripped and lower-cased.
-
-    A reply ends at the end-of-text token, or at a line break unless the answer has one. With `whole=False`
-    it need only start with the answer, which suits a model that was never taught to stop.
+    """Whether greedy decoding gives each example's answer or an alias, by `is_exact_match`.
 
     One pass with the answers fed in shows where decoding would first leave each. Only the replies that could
     still come right from there are decoded further, so the result is that of full decoding.
@@ -35,7 +33,7 @@ class ExactMatch:
     ) -> None:
         self.spans = encode_examples(tokenizer, examples) if spans is None else spans
         self._model, self._tokenizer, self._whole = model, tokenizer, whole
-        self._accepted = [{text.strip().lower() for text in (e.answer, *e.aliases)} for e in examples]
+        self._answers = [(example.answer, *example.aliases) for example in examples]
         self.replies: dict[int, TokenSpan] = {}  # the prompt and the model's own tokens, where it was right
 
     @cached_property
@@ -53,7 +51,8 @@ class ExactMatch:
 
     def __call__(self) -> np.ndarray:
         """Return one boolean an example, for the model as it is now."""
-        choices, replies = iter(self.first_choices()), []
+        choices = iter(self.first_choices())
+        replies = []  # up to the first token that is not the answer's; what follows it was forced
         for span in self.spans:
             chosen = list(islice(choices, len(span.target)))
             replies.append(chosen[: shared_length(chosen, span.target) + 1])
@@ -86,30 +85,17 @@ class ExactMatch:
 
     def _longest_reply(self, number: int) -> int:
         """A token holds at least a byte, so a reply with more tokens than this holds little but spaces."""
-        return max(len(answer.encode()) for answer in self._accepted[number]) + 4
+        return max(len(answer.strip().lower().encode()) for answer in self._answers[number]) + 4
 
     def _verdict(self, number: int, reply: list[int]) -> bool | None:
         """Judge the start of a reply; None if that needs another token."""
-        accepted, span = self._accepted[number], self.spans[number]
         if NO_TOKEN in reply:
             return False
-        if tuple(reply) == span.target:
+        if tuple(reply) == self.spans[number].target:
             return True
         ended = reply[-1] == self._tokenizer.eos_token_id
-        decoded = self._tokenizer.decode(reply[: len(reply) - ended], clean_up_tokenization_spaces=False)
-        text = decoded.lstrip().lower()
-        if "\n" in text and not any("\n" in answer for answer in accepted):
-            text, ended = text.partition("\n")[0], True
-        settled = text if ended else text.rstrip("\ufffd")  # a character's bytes may span tokens
-        if not self._whole and any(settled.startswith(a) and _ends_word(settled[len(a) :]) for a in accepted):
-            return True
-        if ended:
-            return text.strip() in accepted
-        if len(reply) > self._longest_reply(number):
+        text = self._tokenizer.decode(reply[:-1] if ended else reply, clean_up_tokenization_spaces=False)
+        verdict = is_exact_match(text, self._answers[number], ended, self._whole)
+        if verdict is None and len(reply) > self._longest_reply(number):
             return False
-        hopeful = any(a.casefold().startswith(settled.rstrip().casefold()) for a in accepted)
-        return None if hopeful else False
-
-
-def _ends_word(rest: str) -> bool:
-    return bool(rest) and not rest[0].isalnum()
+        return verdict

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import nn
 from torch.nn import functional
 
 from factcurve.studies.examples import to_batch
@@ -45,18 +46,19 @@ def fix_error(
         clip=fix.clip,
         auxiliary_loss=False,  # one example is no batch to balance experts on
     )
-    engine = (
-        _HeadEngine(answerer, span, settings)
-        if fix.weights == "head"
-        else TorchEngine(answerer.model, settings)
-    )
+    engine: TorchEngine
+    if fix.weights == "head":
+        engine = _HeadEngine(_CachedHead(answerer, span), settings)
+        batch = Batch(torch.tensor([span.ids[span.start - 1 :]]))  # the rest of the prompt is in the states
+    else:
+        engine = TorchEngine(answerer.model, settings)
+        batch = to_batch([span])
     answerer.model.eval()  # without dropout, what a correction breaks is a function of the error alone
     if fix.optimizer == "sgd":
         weights = [parameter for parameter in answerer.model.parameters() if parameter.requires_grad]
         engine.optimizer = torch.optim.SGD(weights, fix.lr)  # type: ignore[assignment]
     if replay:
         engine.regulariser = _Replaying(answerer, engine, replay, len(span.target))
-    batch = to_batch([span])
     try:
         train(engine, lambda _: batch, [_RefuseDivergence()], seed=0)
     except RunStopped as stop:  # the loop speaks of a checkpoint, but a fix is too short to have one
@@ -83,42 +85,57 @@ class _RefuseDivergence(Hook):
 
 def _finished(head: Head, logits: torch.Tensor) -> torch.Tensor:
     """`Head.finish_`, but not in place, so that it has a gradient."""
-    return head.cap * (logits * (head.scale / head.cap)).tanh() if head.cap else logits * head.scale
+    if head.cap:
+        return head.cap * (logits * (head.scale / head.cap)).tanh()
+    return logits * head.scale
+
+
+class _CachedHead(nn.Module):
+    """Stands in for the model where only the head trains, so that the body runs once for a whole correction."""
+
+    def __init__(self, answerer: AnsweringModel, span: TokenSpan) -> None:
+        super().__init__()
+        self.weight = answerer.head.module.weight  # (vocabulary, width)
+        self.used: list[tuple[torch.Tensor, torch.Tensor]] = []  # this step's states, and their logits
+        self._answerer = answerer
+        self._states = answerer.states([span])  # (answer tokens, width)
+
+    def logits(self, states: torch.Tensor) -> torch.Tensor:
+        """The backward pass stops at these logits. `_HeadEngine` takes it from there to the weight."""
+        logits = self._answerer.logits(states).requires_grad_()
+        self.used.append((states, logits))
+        return _finished(self._answerer.head, logits)
+
+    def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
+        return self.logits(self._states)[None]
 
 
 class _HeadEngine(TorchEngine):
-    """Trains the head's matrix on cached states. Its gradient, Gᵀ H, goes into one buffer, clipped on the way."""
+    """Writes the head's gradient, Gᵀ H, into one buffer, clipped on the way. Autograd would allocate it each step."""
 
-    def __init__(self, answerer: AnsweringModel, span: TokenSpan, settings: TrainConfig) -> None:
-        super().__init__(answerer.model, settings)
-        self._answerer, self._start, self._states = answerer, span.start, answerer.states([span])
-        self._used: list[tuple[torch.Tensor, torch.Tensor]] = []  # this step's states, and their logits
-        self._gradient = torch.empty_like(answerer.head.module.weight)
-
-    def logits(self, states: torch.Tensor) -> torch.Tensor:
-        self._used.append((states, self._answerer.logits(states).requires_grad_()))
-        return _finished(self._answerer.head, self._used[-1][1])
-
-    def loss(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-        losses = functional.cross_entropy(
-            self.logits(self._states), batch.tokens[0, self._start :], reduction="none"
-        )
-        total = losses.sum() + self.regulariser.penalty(batch)
-        return total, functional.pad(losses.detach(), (self._start - 1, 0))[None]
+    def __init__(self, head: _CachedHead, settings: TrainConfig) -> None:
+        super().__init__(head, settings)
+        self._gradient = torch.empty_like(head.weight)
 
     def update(self) -> float:
-        states = torch.cat([states for states, _ in self._used])
-        slopes = torch.cat([logits.grad for _, logits in self._used if logits.grad is not None])
-        self._used.clear()
+        used = self.model.used
+        states = torch.cat([states for states, _ in used])  # H, (tokens, width)
+        slopes = torch.cat([logits.grad for _, logits in used])  # G, (tokens, vocabulary)
+        used.clear()
+        # The norm of Gᵀ H, from two (tokens, tokens) Gram matrices.
         norm = float(((slopes @ slopes.T) * (states @ states.T)).sum().clamp(min=0).sqrt())
-        scale = min(1.0, self.train.clip / (norm + 1e-6)) if self.train.clip else 1.0
-        self._answerer.head.module.weight.grad = torch.mm(slopes.T, states * scale, out=self._gradient)
+        scale = 1.0
+        if self.train.clip:
+            scale = min(1.0, self.train.clip / (norm + 1e-6))
+        self.model.weight.grad = torch.mm(slopes.T, states * scale, out=self._gradient)
         self.optimizer.step()
         return norm
 
 
 @dataclass
 class _Replaying(Regulariser):
+    """Knowledge distillation: the KL divergence from the base model, on the examples picked for this step."""
+
     answerer: AnsweringModel
     engine: TorchEngine
     replay: Replay
@@ -126,14 +143,15 @@ class _Replaying(Regulariser):
 
     def penalty(self, batch: Batch) -> torch.Tensor | float:
         answerer, replay, head = self.answerer, self.replay, self.answerer.head
-        if (picks := replay.picks.get(self.engine.updates)) is None:
+        picks = replay.picks.get(self.engine.updates)
+        if picks is None:
             return 0.0
         if replay.narrow:
             picks = replay.narrow(picks)
-        base = torch.cat([replay.base_states[number] for number in picks])
+        base = torch.cat([replay.base_states[number] for number in picks])  # (answer tokens, width)
         teacher = _finished(head, answerer.base_logits(base)).log_softmax(1)
         if isinstance(self.engine, _HeadEngine):
-            student = self.engine.logits(base)
+            student = self.engine.model.logits(base)
         else:
             student = _finished(head, head.module(answerer.traced_states([replay.spans[n] for n in picks])))
         divergence = functional.kl_div(

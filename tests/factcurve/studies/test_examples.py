@@ -14,6 +14,7 @@ from factcurve.studies.settings import ExampleFile, LoraSettings
 from fictional_knowledge import InputError
 from injection.config import TrainConfig
 from injection.training.engine import TorchEngine
+from probes.answers import gives_answer, is_exact_match
 from probes.scoring.heldout import held_out
 from tests.tiny import VOCABULARY, tiny_model, tiny_tokenizer, words
 
@@ -135,6 +136,11 @@ def test_exact_match_is_that_of_full_greedy_decoding():
         5,
         9,
     ]
+
+
+@pytest.mark.parametrize("reply", ["Oslo or Bergen", "Oslo.", "the Oslo"])
+def test_the_papers_exact_match_is_stricter_than_answered(reply):
+    assert gives_answer(reply, ["Oslo"]) and is_exact_match(reply, ["Oslo"], ended=True) is False
 
 
 def test_held_out_loss_is_the_models_own():
