@@ -107,7 +107,7 @@ def _check_open_book(
     if not fitting:
         return
     scores = ProbeScorer(model, tokenizer, [helped[place] for place in fitting]).score()
-    by_kind = defaultdict(list)
+    by_kind = defaultdict(list)  # for each probe: right alone, right with the passage, and chance
     probes_of_kind = defaultdict(list)
     for place, right in zip(fitting, _right(scores), strict=True):
         probe = probes[numbers[place]]
@@ -146,7 +146,7 @@ def _fitting(facts: Sequence[Fact], tokenizer: Any, context: int) -> list[int]:
     probes = list_probes(facts)
     answers = [probe.choices or [probe.target] for probe in probes]
     spans = spans_after(tokenizer, probes, answers, start_ids(tokenizer, None), "auto", facts)
-    longest = [max(len(span.ids) for span in own) for own in spans]
+    longest = [max(len(span.ids) for span in probe_spans) for probe_spans in spans]
     return [place for place, length in enumerate(longest) if not context or length - 1 <= context]
 
 

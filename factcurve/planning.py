@@ -74,15 +74,15 @@ def _pilot_differences(log: ProbeLog, plan: "Plan", window: int) -> list[str]:
     from injection.pretrained import tokenizer_hash  # only now, as it brings in torch
 
     model, train, meta = plan.config.model, plan.config.train, log.meta
-    found = []
+    differences = []
     name, revision = meta.get("model", model.name), meta.get("revision", model.revision)
     # A pilot from another machine has the model's folder under another path.
     moved = Path(name).is_absolute() and not Path(name).exists() and Path(name).name == Path(model.name).name
     tokenizer = meta.get("hashes", {}).get("tokenizer")
     if (name != model.name and not moved) or revision != model.revision:
-        found.append(f"its model is {name}" + (f" at revision {revision}" if revision else ""))
+        differences.append(f"its model is {name}" + (f" at revision {revision}" if revision else ""))
     elif tokenizer and tokenizer != tokenizer_hash(plan.splicer.tokenizer):
-        found.append("it has another tokenizer")
+        differences.append("it has another tokenizer")
 
     sizes = {"tokens per step": (log.tokens_per_step, train.batch_size * train.seq_len)}
     rates = log.train.get("lr", np.empty(0))
@@ -95,26 +95,27 @@ def _pilot_differences(log: ProbeLog, plan: "Plan", window: int) -> list[str]:
         )
     for what, (piloted, planned) in sizes.items():
         if piloted is not None and max(piloted, planned) > MAX_SETTING_RATIO * min(piloted, planned):
-            found.append(f"it has {piloted:.4g} for the {what}, and the run {planned:.4g}")
+            differences.append(f"it has {piloted:.4g} for the {what}, and the run {planned:.4g}")
 
     if log.injections and plan.injections:
         followed = int(log.steps[-1]) - min(injection.step for injection in log.injections)
         needed = min(window, train.steps - min(injection.step for injection in plan.injections))
         if followed < needed:
-            found.append(
+            differences.append(
                 f"it ends {followed} steps after its first injection, within the run's analysis.window of {window}"
             )
-    return found
+    return differences
 
 
 def planned_widths(plan: "Plan", pilot: Analysis) -> tuple[list[PlannedWidths], list[str]]:
-    """Return the widths of each injected arm and kind, going by the pilot's likest arm, and any warnings."""
+    """Return the widths of each injected arm and kind, going by the pilot's most similar arm, and any warnings."""
     measure, scored = pilot.measure, set(plan.scored_facts)
     needs_choices = measure.needs == "choices"
     probes = [
         p for p in list_probes(plan.splicer.facts) if p.fact in scored and (p.choices or not needs_choices)
     ]
-    if not probes or (measure.needs == "foils" and not plan.config.probe.foils):
+    is_off = {"foils": not plan.config.probe.foils, "replies": not plan.config.probe.replies}
+    if not probes or is_off.get(measure.needs or ""):
         return [], [f"The run scores no {measure.needs or 'probes'}, so it will have no {measure.name}."]
     copies = Counter(injection.fact for injection in plan.injections)
     controls = {
@@ -123,18 +124,25 @@ def planned_widths(plan: "Plan", pilot: Analysis) -> tuple[list[PlannedWidths], 
     widths, unknown = [], []
     for kind in dict.fromkeys(probe.kind for probe in probes):
         probed = {probe.fact for probe in probes if probe.kind == kind}
-        for arm in (arm for arm in plan.splicer.arms if regime_named(arm.regime).injected):
-            if not (facts := probed.intersection(arm.facts, copies)):
+        for arm in plan.splicer.arms:
+            facts = probed.intersection(arm.facts, copies)
+            if not facts or not regime_named(arm.regime).injected:
                 continue
             sizes = len(facts), len(probed & controls)
             dose = sum(copies[fact] for fact in facts) / len(facts)
-            like = _likest(pilot, expected_widths(pilot, *sizes), arm, kind, dose)
-            if like is None:
+            similar = _most_similar(pilot, expected_widths(pilot, *sizes), arm, kind, dose)
+            if similar is None:
                 unknown.append(f"{arm.name} ({kind})")
                 continue
             widths.append(
                 PlannedWidths(
-                    arm.name, kind, *sizes, like.arm, like.final_gain, like.effectivity, like.difference
+                    arm.name,
+                    kind,
+                    *sizes,
+                    similar.arm,
+                    similar.final_gain,
+                    similar.effectivity,
+                    similar.difference,
                 )
             )
     order = [arm.name for arm in plan.splicer.arms]
@@ -150,16 +158,18 @@ def planned_widths(plan: "Plan", pilot: Analysis) -> tuple[list[PlannedWidths], 
     return widths, [lacking]
 
 
-def _likest(pilot: Analysis, candidates: Sequence[Widths], arm: Arm, kind: str, dose: float) -> Widths | None:
+def _most_similar(
+    pilot: Analysis, candidates: Sequence[Widths], arm: Arm, kind: str, dose: float
+) -> Widths | None:
     """The spread between facts grows with the gain, so the nearest number of copies counts most."""
 
-    def dose_ratio(found: Widths) -> float:
-        copies = pilot.group(found.arm, kind).copies or 1
+    def dose_ratio(widths: Widths) -> float:
+        copies = pilot.group(widths.arm, kind).copies or 1
         return max(copies / dose, dose / copies)
 
-    near = [found for found in candidates if found.kind == kind and dose_ratio(found) <= MAX_DOSE_RATIO]
+    near = [widths for widths in candidates if widths.kind == kind and dose_ratio(widths) <= MAX_DOSE_RATIO]
     return min(
         near,
-        key=lambda found: (dose_ratio(found), found.regime != arm.regime, found.arm != arm.name),
+        key=lambda widths: (dose_ratio(widths), widths.regime != arm.regime, widths.arm != arm.name),
         default=None,
     )

@@ -40,9 +40,8 @@ def expand_grid(
     if len(axes) < len(grid) or len(set(seeds)) < len(seeds):
         raise InputError("a key of the grid, or a seed, is given twice")
     # With the grid's first point, which may hold a required key such as branch.step.
-    base = load_config(
-        path, [*overrides, *(f"{key}={json.dumps(own[0])}" for key, own in axes.items())], out=out
-    )
+    first_point = {key: values[0] for key, values in axes.items()}
+    base = load_config(path, [*overrides, *_as_overrides(first_point)], out=out)
     seeds = seeds or [base.seed]
     if len(seeds) * math.prod(map(len, axes.values())) > MAX_RUNS:
         raise InputError(f"the sweep is past the limit of {MAX_RUNS:,} runs")
@@ -50,11 +49,7 @@ def expand_grid(
     for seed, values in itertools.product(seeds, itertools.product(*axes.values())):
         point = dict(zip(axes, values, strict=True))
         label = ",".join(f"{key}={_spell(value)}" for key, value in point.items()) or "base"
-        settings = [
-            *overrides,
-            *(f"{key}={json.dumps(value)}" for key, value in point.items()),
-            f"seed={seed}",
-        ]
+        settings = [*overrides, *_as_overrides(point), f"seed={seed}"]
         # A folder is named by its values, not by its place in the grid, so a larger grid reuses finished runs.
         folder = base.out / re.sub(r"[^\w.,=+-]+", "_", label)[:200] / f"seed-{seed}"
         cells.append(Cell(label, _like_stored_runs(load_config(path, settings, out=folder))))
@@ -108,6 +103,10 @@ def _axis(text: str) -> tuple[str, list[Any]]:
     if key in ("seed", "out"):
         raise InputError(f"--grid {text}: use {'--seeds' if key == 'seed' else '--out'} for that")
     return key, values
+
+
+def _as_overrides(point: dict[str, Any]) -> list[str]:
+    return [f"{key}={json.dumps(value)}" for key, value in point.items()]
 
 
 def _spell(value: Any) -> str:

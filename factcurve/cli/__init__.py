@@ -6,7 +6,6 @@ import logging
 import os
 import sys
 from contextlib import nullcontext
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
@@ -30,6 +29,8 @@ app.add_typer(study.app, name="study")
 
 def _print_version(asked: bool) -> None:
     if asked:
+        from importlib.metadata import version
+
         print(version("factcurve"))
         raise typer.Exit
 
@@ -46,7 +47,10 @@ def _options(
 
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        (warn if record.levelno >= logging.WARNING else note)(record.getMessage())
+        if record.levelno >= logging.WARNING:
+            warn(record.getMessage())
+        else:
+            note(record.getMessage())
 
 
 def main(arguments: list[str] | None = None) -> None:

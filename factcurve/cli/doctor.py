@@ -33,31 +33,34 @@ def doctor(
 
     from injection.doctor.trial import diagnose
 
-    found = diagnose(settings, steps)
+    diagnosis = diagnose(settings, steps)
     if rank == "0":
-        _print_json(found) if as_json else _print(found)
-    elif not found.speed:  # it may have stopped this rank alone
-        note(f"rank {rank}: {found.checks[-1].detail}", "red")
+        if as_json:
+            _print_json(diagnosis)
+        else:
+            _print(diagnosis)
+    elif not diagnosis.speed:  # it may have stopped this rank alone
+        note(f"rank {rank}: {diagnosis.checks[-1].detail}", "red")
     # Once one rank fails a launcher kills the others, and rank 0 may not have printed yet.
-    if not found.passed and (rank == "0" or not found.speed):
+    if not diagnosis.passed and (rank == "0" or not diagnosis.speed):
         raise typer.Exit(1)
 
 
-def _print_json(found: "Diagnosis") -> None:
-    values = {"passed": found.passed, "checks": list(map(asdict, found.checks))}
-    if speed := found.speed:
-        values |= asdict(speed) | {
-            name: getattr(speed, name) for name in ("scoring_share", "projected_seconds")
-        }
+def _print_json(diagnosis: "Diagnosis") -> None:
+    values = {"passed": diagnosis.passed, "checks": list(map(asdict, diagnosis.checks))}
+    speed = diagnosis.speed
+    if speed:
+        values |= asdict(speed)
+        values |= {"scoring_share": speed.scoring_share, "projected_seconds": speed.projected_seconds}
     print_json(values)
 
 
-def _print(found: "Diagnosis") -> None:
-    rows = [[check.name, "ok" if check.passed else "FAILED", check.detail] for check in found.checks]
+def _print(diagnosis: "Diagnosis") -> None:
+    rows = [[check.name, "ok" if check.passed else "FAILED", check.detail] for check in diagnosis.checks]
     print_table(["check", "result", "detail"], rows)
-    if found.speed:
-        _print_speed(found.speed)
-    failed = [check.name for check in found.checks if not check.passed]
+    if diagnosis.speed:
+        _print_speed(diagnosis.speed)
+    failed = [check.name for check in diagnosis.checks if not check.passed]
     say(f"Failed: {', '.join(failed)}. Do not start the run yet." if failed else "All checks passed.")
 
 
@@ -69,14 +72,18 @@ def _print_speed(speed: "Speed") -> None:
     print_table(["part", "each", "times", "whole run"], rows)
     say(f"Device: {speed.ranks} × {speed.device}")
     if speed.peak_memory:
-        say(
-            f"Peak memory: {speed.peak_memory / 1e9:.1f} GB per {'process' if speed.device == 'cpu' else 'GPU'}"
-        )
+        holder = "process" if speed.device == "cpu" else "GPU"
+        say(f"Peak memory: {speed.peak_memory / 1e9:.1f} GB per {holder}")
     say(f"Training: {speed.tokens_per_second:,.0f} tokens per second")
     say(f"Scoring: {speed.scoring_share:.0%} of the time")
     say(f"Projected time: {_duration(speed.projected_seconds)}, without loading and preparing the corpus")
 
 
 def _duration(seconds: float) -> str:
-    unit, size = ("h", 3600) if seconds >= 5400 else ("min", 60) if seconds >= 90 else ("s", 1)
-    return f"{seconds / size:,.{1 if seconds >= 10 else 3}f} {unit}"
+    if seconds >= 5400:
+        return f"{seconds / 3600:,.1f} h"
+    if seconds >= 90:
+        return f"{seconds / 60:.1f} min"
+    if seconds >= 10:
+        return f"{seconds:.1f} s"
+    return f"{seconds:.3f} s"

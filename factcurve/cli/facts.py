@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, astuple
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -69,12 +69,15 @@ def check(
     if model:
         from factcurve.model_check import check_with_model
 
-        found, lengths, results = check_with_model(facts, model, revision, tokenizer)
-        problems = sorted(problems + found, key=lambda problem: problem.fact)
+        model_problems, lengths, results = check_with_model(facts, model, revision, tokenizer)
+        problems = sorted(problems + model_problems, key=lambda problem: problem.fact)
         for result in results:
             shares = (f"{share:.0%}" for share in (result.alone, result.with_passage, result.chance))
             open_book.append((result.kind, result.probes, *shares))
-    rows = [(name, len(v), min(v), f"{statistics.median(v):g}", max(v)) for name, v in lengths.items() if v]
+    rows = []
+    for name, tokens in lengths.items():
+        if tokens:
+            rows.append((name, len(tokens), min(tokens), f"{statistics.median(tokens):g}", max(tokens)))
     if as_json:
         for name, _, low, middle, high in rows:
             note(f"tokens, {name}: min {low}, median {middle}, max {high}")
@@ -119,7 +122,9 @@ def _print_problems(problems: Sequence[Problem], show_all: bool) -> None:
     groups: dict[str, list[Problem]] = {}
     for problem in problems:
         groups.setdefault(problem.problem, []).append(problem)
-    shown = problems if show_all else [problem for group in groups.values() for problem in group[:EXAMPLES]]
+    shown = problems
+    if not show_all:
+        shown = [problem for group in groups.values() for problem in group[:EXAMPLES]]
     say("")
     print_table(("fact", "kind", "index", "problem", "detail"), map(astuple, shown))
     counts = [(name, len(group), len({problem.fact for problem in group})) for name, group in groups.items()]
@@ -168,7 +173,11 @@ def overlap(
         note(f"Wrote {out}")
     if as_json:
         print_json(result)
-        return
+    else:
+        _print_overlap(result, facts, n)
+
+
+def _print_overlap(result: dict[str, Any], facts: Sequence[Fact], n: int) -> None:
     rows = []
     for row in result["facts"]:
         counts = {target["target"]: target["count"] for target in row["targets"]}

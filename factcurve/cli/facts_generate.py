@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from enum import StrEnum
 from functools import partial
@@ -131,33 +131,21 @@ def generate(
     ] = False,
 ) -> None:
     """Write fictional facts with paraphrases and probes. The same command resumes a stopped run."""
-    given = [
-        name
-        for name in context.params
-        if getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"
-    ]
-    _refuse(
-        [name for name in ("temperature", "timeout") if math.isnan(context.params[name])], "must be a number"
-    )
-    if backend != Backend.biography:
-        _refuse([name for name in given if name in _BIOGRAPHY_OPTIONS], "needs --backend biography")
+    given = _given_options(context)
+    _check_options(backend, given, context.params)
     if backend == Backend.template:
-        _refuse([name for name in given if name == "paraphrases"], "needs --backend openai or biography")
-    if backend != Backend.openai:
-        own = (*_BIOGRAPHY_OPTIONS, "paraphrases") if backend == Backend.biography else ()
-        _refuse([name for name in given if name not in (*_COMMON_OPTIONS, *own)], "needs --backend openai")
-        if backend == Backend.template:
-            facts = _make(partial(template_facts, seed=seed), n, _SAMPLE, out, overwrite)
-            _write(facts, out, overwrite, as_json, seed=seed)
-            return
-        paraphrases = biography.PARAPHRASES if paraphrases is None else paraphrases
+        facts = _make(partial(template_facts, seed=seed), n, _SAMPLE, out, overwrite)
+        _write(facts, out, overwrite, as_json, seed=seed)
+        return
+
+    if backend == Backend.biography:
         if "n" not in given and (questions or versions > 1) and multiple > 0:
-            n -= n % (2 * multiple)
+            n -= n % (2 * multiple)  # so that the default gives two halves of whole groups
         make = partial(
             biography.biography_facts,
             seed=seed,
             multiple=multiple,
-            paraphrases=paraphrases,
+            paraphrases=biography.PARAPHRASES if paraphrases is None else paraphrases,
             mentors=mentors,
             versions=versions,
             questions=bool(questions),
@@ -170,17 +158,14 @@ def generate(
         if versions > 1:
             note(f"Facts {n}-{2 * n - 1} replace facts 0-{n - 1}, in that order.")
         return
+
     if not model:
         raise InputError("--backend openai needs --model, the model's name on the server")
     if complete:
-        unused = ("n", "words", "seed_texts", "max_candidates")
-        _refuse(
-            [name for name in given if name in unused], "is for new passages, and cannot go with --complete"
-        )
+        for_new_passages = ("n", "words", "seed_texts", "max_candidates")
+        _refuse(given, for_new_passages, "is for new passages, and cannot go with --complete")
     else:
-        _refuse(
-            [name for name in given if name == "column"], "describes the file of --complete, and needs it"
-        )
+        _refuse(given, ["column"], "describes the file of --complete, and needs it")
         if "split" in given:
             warn("--split chooses a split of --complete, so it has no effect here.")
 
@@ -214,7 +199,10 @@ def generate(
     )
     if job.texts:
         note(f"Read {len(job.texts)} seed texts from {seed_texts}.")
-    (_estimate if dry_run else _run)(job, as_json)
+    if dry_run:
+        _estimate(job, as_json)
+    else:
+        _run(job, as_json)
 
 
 def prompts(folder: Annotated[Path, typer.Argument(help="Where to put the files.")]) -> None:
@@ -224,9 +212,34 @@ def prompts(folder: Annotated[Path, typer.Argument(help="Where to put the files.
     say(f"Wrote {len(export_prompts(folder))} files to {folder}. Any that were there are kept.")
 
 
-def _refuse(options: list[str], reason: str) -> None:
-    if options:
-        raise InputError(f"--{options[0].replace('_', '-')} {reason}")
+def _given_options(context: typer.Context) -> list[str]:
+    """Return the options that the user typed, even where the value is the default."""
+    given = []
+    for name in context.params:
+        source = context.get_parameter_source(name)
+        if source and source.name == "COMMANDLINE":
+            given.append(name)
+    return given
+
+
+def _check_options(backend: Backend, given: list[str], values: dict[str, Any]) -> None:
+    """Refuse an option that this backend would ignore."""
+    for name in ("temperature", "timeout"):
+        if math.isnan(values[name]):
+            raise InputError(f"--{name} must be a number")
+    if backend != Backend.biography:
+        _refuse(given, _BIOGRAPHY_OPTIONS, "needs --backend biography")
+    if backend == Backend.template:
+        _refuse(given, ["paraphrases"], "needs --backend openai or biography")
+    if backend != Backend.openai:
+        api_options = set(values) - {*_COMMON_OPTIONS, *_BIOGRAPHY_OPTIONS, "paraphrases"}
+        _refuse(given, api_options, "needs --backend openai")
+
+
+def _refuse(given: list[str], options: Collection[str], reason: str) -> None:
+    for name in given:
+        if name in options:
+            raise InputError(f"--{name.replace('_', '-')} {reason}")
 
 
 def _make(make: Callable[[int], list[Fact]], n: int, sample: int, out: Path, overwrite: bool) -> list[Fact]:
@@ -282,7 +295,8 @@ def _say_what_is_balanced(n: int, multiple: int) -> None:
         f"An arm is balanced if it is made of whole groups of {multiple}: "
         f"facts 0-{multiple - 1}, {multiple}-{2 * multiple - 1} and so on."
     )
-    if rest := n % multiple:
+    rest = n % multiple
+    if rest:
         note(
             f"The last group has only {rest} of {multiple} people, so it is not balanced. "
             f"With -n {n - rest + multiple} it would be whole.",

@@ -68,9 +68,9 @@ def print_table(
         table.add_row(*(printable(str(cell)) for cell in row))
     if title:
         say(title)
-    console = (
-        stdout if stdout.is_terminal else Console(markup=False, highlight=False, emoji=False, width=1000)
-    )
+    console = stdout
+    if not stdout.is_terminal:
+        console = Console(markup=False, highlight=False, emoji=False, width=1000)
     console.print(table)
     if footnote:
         _paragraph(footnote, style="dim")
@@ -89,8 +89,9 @@ def show_report(
     if as_json:
         print_json(report.data)
     else:
-        if grid := report.verdicts:
-            print_table(grid.columns, grid.rows, grid.title, grid.note)
+        verdicts = report.verdicts
+        if verdicts:
+            print_table(verdicts.columns, verdicts.rows, verdicts.title, verdicts.note)
         say("Findings")
         for finding in report.findings:
             _paragraph(finding, "- ")
@@ -111,7 +112,8 @@ def show_report(
 
 def print_json(value: Any) -> None:
     """Print strict JSON: NaN and infinities become null. An object is of format 1 unless it says otherwise."""
-    value = {"format_version": 1} | value if isinstance(value, dict) else value
+    if isinstance(value, dict):
+        value = {"format_version": 1} | value
     print(json.dumps(_finite(value), allow_nan=False), file=_json_stream.get() or sys.stdout)
 
 
@@ -133,4 +135,6 @@ def _finite(value: Any) -> Any:
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value

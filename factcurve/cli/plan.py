@@ -25,8 +25,8 @@ app = typer.Typer()
 MAX_STEPS_SHOWN = 10
 
 
-@app.command()
-def plan(
+@app.command("plan")
+def plan_command(
     config: ConfigFile,
     overrides: Overrides = None,
     show_step: Annotated[
@@ -61,48 +61,53 @@ def plan(
     from factcurve import planning
     from injection.plan import make_plan
 
-    made = make_plan(settings, ranks)
-    pilot = planning.read_pilot(like, measure.value, made) if like else None
-    widths, doubts = planning.planned_widths(made, pilot) if pilot else ([], [])
-    warnings = [*made.warnings, *planning.analysis_warnings(made), *doubts]
+    plan = make_plan(settings, ranks)
+    warnings = [*plan.warnings, *planning.analysis_warnings(plan)]
+    pilot = None
+    widths: list[PlannedWidths] = []
+    if like:
+        pilot = planning.read_pilot(like, measure.value, plan)
+        widths, pilot_warnings = planning.planned_widths(plan, pilot)
+        warnings += pilot_warnings
+
     if show_step is not None:
-        _show_batch(made, show_step, as_json)
+        _show_batch(plan, show_step, as_json)
     elif as_json and (costs or like):
-        expected = {"measure": measure.value, "widths": list(map(asdict, widths))} if like else {}
-        print_json(_costs_object(made) | expected | {"warnings": warnings})
+        result = _costs_object(plan)
+        if like:
+            result |= {"measure": measure.value, "widths": list(map(asdict, widths))}
+        print_json(result | {"warnings": warnings})
     elif as_json:
-        print_json([vars(i) | {"token_ids": made.splicer.token_ids(i)} for i in _to_make(made)])
+        print_json([vars(i) | {"token_ids": plan.splicer.token_ids(i)} for i in _new_injections(plan)])
     else:
         if not costs:
-            _show_plan(made)
-        _show_costs(made)
+            _show_plan(plan)
+        _show_costs(plan)
         if pilot:
             _show_widths(widths, pilot)
     for warning in warnings:
         warn(warning)
 
 
-def _costs_object(made: "Plan") -> dict[str, Any]:
-    costs = made.costs
+def _costs_object(plan: "Plan") -> dict[str, Any]:
+    costs = plan.costs
     return asdict(costs) | {
         "memory": costs.memory and asdict(costs.memory) | {"peak": costs.memory.peak},
         "disks": [asdict(disk) | {"folder": str(disk.folder), "needed": disk.needed} for disk in costs.disks],
     }
 
 
-def _show_costs(made: "Plan") -> None:
+def _show_costs(plan: "Plan") -> None:
     from injection.costs import describe_passes, describe_sizes
     from injection.schedule import format_numbers
 
-    costs = made.costs
+    costs = plan.costs
     if costs.memory:
         device = "GPU" if costs.device == "cuda" else "CPU"
         where = f"each of {costs.ranks} ranks" if costs.ranks > 1 else "one device"
-        here = (
-            f"this machine's {device} has {decimal(costs.device_memory)}"
-            if costs.device_memory
-            else "no GPU here"
-        )
+        here = "no GPU here"
+        if costs.device_memory:
+            here = f"this machine's {device} has {decimal(costs.device_memory)}"
         say(
             f"Memory: about {decimal(costs.memory.peak)} on {where} for {costs.parameters:,} parameters "
             f"({describe_sizes(asdict(costs.memory))}); {here}"
@@ -119,11 +124,10 @@ def _show_costs(made: "Plan") -> None:
         )
     size = f" of {decimal(costs.checkpoint_size)} each" if costs.checkpoint_size else ""
     kept = costs.checkpoints_kept
-    listed = (
-        format_numbers(kept)
-        if len(kept) <= 12
-        else f"{format_numbers(kept[:3])}, …, {format_numbers(kept[-3:])}"
-    )
+    if len(kept) <= 12:
+        listed = format_numbers(kept)
+    else:
+        listed = f"{format_numbers(kept[:3])}, …, {format_numbers(kept[-3:])}"
     say(f"Checkpoints: {costs.checkpoints_saved:,} to save{size}; {len(kept):,} kept, at steps {listed}")
     if costs.passes is not None:
         say(f"Passes over the corpus: {describe_passes(costs.passes)}")
@@ -135,52 +139,43 @@ def _show_widths(widths: Sequence["PlannedWidths"], pilot: "Analysis") -> None:
     scale = Scale.of(pilot)
 
     def cell(width: float) -> str:
-        return f"{width * (100 if scale.is_share else 1):.3g}" if math.isfinite(width) else "-"
+        if not math.isfinite(width):
+            return "-"
+        if scale.is_share:
+            width *= 100
+        return f"{width:.3g}"
 
+    rows = []
+    for group in widths:
+        cells = [cell(group.final_gain), cell(group.effectivity), cell(group.difference)]
+        rows.append([group.arm, group.kind, group.facts, group.controls, group.pilot_arm, *cells])
+    columns = ["arm", "kind", "facts", "controls", "pilot's arm"]
+    columns += ["final gain", "effectivity", "two arms' difference"]
     print_table(
-        [
-            "arm",
-            "kind",
-            "facts",
-            "controls",
-            "pilot's arm",
-            "final gain",
-            "effectivity",
-            "two arms' difference",
-        ],
-        [
-            [
-                w.arm,
-                w.kind,
-                w.facts,
-                w.controls,
-                w.pilot_arm,
-                *map(cell, (w.final_gain, w.effectivity, w.difference)),
-            ]
-            for w in widths
-        ],
+        columns,
+        rows,
         f"\nExpected full widths of the 95% intervals, going by {pilot.source} ({scale.name}, in {scale.unit})",
     )
 
 
-def _to_make(made: "Plan") -> list["Injection"]:
+def _new_injections(plan: "Plan") -> list["Injection"]:
     """Return the injections of the run itself, which in a branch are those after its parent's."""
-    return [injection for injection in made.injections if injection.step >= made.config.branch_step]
+    return [injection for injection in plan.injections if injection.step >= plan.config.branch_step]
 
 
-def _show_plan(made: "Plan") -> None:
+def _show_plan(plan: "Plan") -> None:
     from injection.schedule import format_numbers
 
-    train, splicer = made.config.train, made.splicer
-    batch_tokens, injections = train.batch_size * train.seq_len, _to_make(made)
-    first = made.config.branch_step
+    train, splicer = plan.config.train, plan.splicer
+    batch_tokens, injections = train.batch_size * train.seq_len, _new_injections(plan)
+    first = plan.config.branch_step
     say(
-        f"{train.steps - first:,} steps of {train.batch_size:,} × {train.seq_len:,} tokens; {made.probes:,} probes"
+        f"{train.steps - first:,} steps of {train.batch_size:,} × {train.seq_len:,} tokens; {plan.probes:,} probes"
     )
-    if made.config.branch:
-        earlier = len(made.injections) - len(injections)
-        say(f"Branch of {made.config.branch.run} at step {first:,}, after {earlier:,} injections there")
-    say(f"Corpus: {made.corpus.description if made.corpus else 'sampled from the model'}")
+    if plan.config.branch:
+        earlier = len(plan.injections) - len(injections)
+        say(f"Branch of {plan.config.branch.run} at step {first:,}, after {earlier:,} injections there")
+    say(f"Corpus: {plan.corpus.description if plan.corpus else 'sampled from the model'}")
     say(
         f"Learning rate: {train.lr_at(first):.3g} at the first step, {train.lr_at(train.steps - 1):.3g} at the last\n"
     )
@@ -191,21 +186,24 @@ def _show_plan(made: "Plan") -> None:
         span = format_numbers(sorted({steps[0], steps[-1]})).replace(", ", "-") if steps else ""
         arms.append([arm.name, arm.regime, format_numbers(arm.facts), len(steps), span])
     print_table(["arm", "regime", "facts", "injections", "steps"], arms)
-    rows, by_step = [], itertools.groupby(injections, lambda injection: injection.step)
+    rows = []
+    by_step = itertools.groupby(injections, lambda injection: injection.step)
     for step, group in itertools.islice(by_step, MAX_STEPS_SHOWN):
         here = list(group)
         tokens = sum(injection.tokens for injection in here)
         places = [format_numbers([i.fact for i in here]), format_numbers(sorted({i.row for i in here}))]
         rows.append([step, *places, f"{tokens:,}", f"{tokens / batch_tokens:.2%}"])
     print_table(["step", "facts", "rows", "tokens", "share of batch"], rows)
-    if more := sum(1 for _ in by_step):
+    more = sum(1 for _ in by_step)
+    if more:
         say(f"… and {more:,} more steps with injections; --json lists every injection.")
     share = sum(injection.tokens for injection in injections) / (batch_tokens * (train.steps - first))
     say(f"{len(injections):,} injections make up {share:.3%} of the run's tokens.\n")
 
 
-def _show_batch(made: "Plan", step: int, as_json: bool) -> None:
-    splicer, batch, rows = made.splicer, made.masked_batch(step), []
+def _show_batch(plan: "Plan", step: int, as_json: bool) -> None:
+    splicer, batch = plan.splicer, plan.masked_batch(step)
+    rows = []
     for row, ids in enumerate(batch.tokens.tolist()):
         here = [injection for injection in splicer.planned(step) if injection.row == row]
         mask = None if batch.targets is None else batch.targets[row].tolist()
@@ -217,7 +215,8 @@ def _show_batch(made: "Plan", step: int, as_json: bool) -> None:
         say(f"── step {step}, row {row}")
         for injection in here:
             wording = f"paraphrase {injection.variant}" if injection.variant else "passage"
-            text, ids = splicer.tokenizer.decode(ids[: injection.tokens]), ids[injection.tokens :]
+            text = splicer.tokenizer.decode(ids[: injection.tokens])
+            ids = ids[injection.tokens :]
             say(f">>> injected: fact {injection.fact}, {wording}\n{text}\n<<<")
         if mask:
             say(_with_trained_marked(splicer.tokenizer, ids, mask[len(mask) - len(ids) :]))

@@ -1,6 +1,10 @@
 """The `score` command."""
 
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from enum import StrEnum
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -8,7 +12,7 @@ import typer
 from factcurve.cli.facts_options import ColumnOption, column_roles
 from factcurve.cli.output import JsonFlag, note, print_json, print_table, warn
 from factcurve_core.errors import InputError
-from fictional_knowledge.schema import Probe, kinds_in_order
+from fictional_knowledge.schema import Fact, Probe, facts_hash, kinds_in_order, list_probes
 
 if TYPE_CHECKING:
     from probes import Scores
@@ -68,37 +72,35 @@ def score(
 
     import torch
 
-    from fictional_knowledge.schema import facts_hash, list_probes
     from injection.config import named_model
     from injection.folder import LOG
-    from injection.migration import migrated_meta
     from injection.models import resolve_model
     from injection.pretrained import choose_device
     from probes import ProbeScorer, Replier
     from probes.answers import unanswerable_warning
-    from probes.log.store import StoredLog
     from probes.scoring.spans import check_chat
     from probes.scoring.texts import text_warnings
 
-    source, target = resolve_model(named_model(model, revision, tokenizer)), choose_device(device)
+    source = resolve_model(named_model(model, revision, tokenizer))
+    target_device = choose_device(device)
     options: dict[str, Any] = {"arms": ()}
     if source.run and (source.run.folder / LOG).is_file():
-        with StoredLog(source.run.folder / LOG) as log:
-            settings = migrated_meta(log.meta)["config"]["probe"]
-            options["joint"] = settings["joint"]
-            options["start_token"] = settings.get("start_token")
-            max_tokens = max_tokens or (settings.get("replies") or {}).get("max_tokens")
-            own = log.meta["hashes"]["facts"] == facts_hash(loaded)
-            options |= {"arms": log.arms, "seed": log.meta["seed"]} if own else {}
-        others = "" if own else " These are not that run's facts, so they have no arms."
-        note(f"Scoring {source.run.folder} at step {source.run.step}.{others}")
-    given = {"joint": joint and joint.value, "start_token": start_token}
-    options |= {name: value for name, value in given.items() if value is not None}
-    vocabulary, autocast = source.tokenizer(), torch.bfloat16 if bf16 else None
+        options, run_max_tokens = _settings_of_run(source.run.folder / LOG, loaded)
+        max_tokens = max_tokens or run_max_tokens
+        message = f"Scoring {source.run.folder} at step {source.run.step}."
+        if not options["arms"]:
+            message += " These are not that run's facts, so they have no arms."
+        note(message)
+    if joint:
+        options["joint"] = joint.value
+    if start_token is not None:
+        options["start_token"] = start_token
+    if bf16:
+        options["autocast"] = torch.bfloat16
+
+    vocabulary = source.tokenizer()
     check_chat(vocabulary, list_probes(loaded))
-    scorer = ProbeScorer(
-        source.load().to(target), vocabulary, loaded, foils=foils, autocast=autocast, **options
-    )
+    scorer = ProbeScorer(source.load().to(target_device), vocabulary, loaded, foils=foils, **options)
     for warning in text_warnings(scorer.texts, options["arms"]):
         warn(warning)
     said = None
@@ -115,6 +117,31 @@ def score(
     _print_groups(scorer.probes, scorer.score(), said, arm_of)
     if said:
         _print_replies(scorer.probes, said)
+
+
+def _settings_of_run(log_path: Path, facts: Sequence[Fact]) -> tuple[dict[str, Any], int | None]:
+    """Return the options with which a run made its `ProbeScorer`, and its longest reply.
+
+    Its arms come too, if `facts` are the run's. The facts of its `facts.watch` need not be among them.
+    """
+    from fictional_knowledge.dataset import with_watched
+    from injection.migration import migrated_meta
+    from probes.log.store import StoredLog
+
+    with StoredLog(log_path) as log:
+        meta, arms = migrated_meta(log.meta), log.arms
+    probe = meta["config"]["probe"]
+    options = {"arms": (), "joint": probe["joint"], "start_token": probe.get("start_token")}
+
+    watched_files = meta["config"]["facts"].get("watch", [])
+    hashes = [facts_hash(facts)]
+    with suppress(InputError):  # a watched file may be gone
+        hashes.append(facts_hash(with_watched(facts, watched_files)))
+    if meta["hashes"]["facts"] in hashes:
+        arms_here = [replace(arm, facts=tuple(n for n in arm.facts if n < len(facts))) for arm in arms]
+        options["arms"] = [arm for arm in arms_here if arm.facts]
+        options["seed"] = meta["seed"]
+    return options, (probe.get("replies") or {}).get("max_tokens")
 
 
 def _answered(probes: list[Probe], replies: "Replies") -> list[bool | None]:
@@ -140,15 +167,19 @@ def _print_replies(probes: list[Probe], replies: "Replies") -> None:
 def _print_probes(
     probes: list[Probe], scores: "Scores", replies: "Replies | None", arm_of: dict[int, str]
 ) -> None:
-    names = ("tokens", "logprob_sum", "logprob_mean", "greedy", "specific")
-    columns = {name: column for name in names if (column := getattr(scores, name)) is not None}
+    columns = {}  # each is (probes,)
+    for name in ("tokens", "logprob_sum", "logprob_mean", "greedy", "specific"):
+        if getattr(scores, name) is not None:
+            columns[name] = getattr(scores, name)
     if replies:
         columns |= {"reply": replies.texts[0], "answered": _answered(probes, replies)}
+    # Every probe's choices, one after another.
     sums = iter(() if scores.choice_logprob_sum is None else scores.choice_logprob_sum)
     rows = []
     for i, probe in enumerate(probes):
         row = {name: getattr(probe, name) for name in ("fact", "kind", "index", "input", "target")}
-        row |= {"arm": arm_of.get(probe.fact)} if arm_of else {}
+        if arm_of:
+            row["arm"] = arm_of.get(probe.fact)
         row |= {name: column[i] for name, column in columns.items()}
         if probe.choices:
             assert scores.margin is not None and scores.accuracy is not None
@@ -167,6 +198,7 @@ def _print_groups(
 ) -> None:
     import numpy as np
 
+    # A column is its values, and a mask of the probes that count in its mean. Both are (probes,).
     everywhere = np.ones(len(probes), bool)
     columns = {
         "tokens": (scores.tokens, everywhere),
@@ -188,8 +220,14 @@ def _print_groups(
     for arm in dict.fromkeys([*arm_of.values(), ""]):
         for kind in kinds_in_order(kinds[arms == arm]):
             group = (arms == arm) & (kinds == kind)
-            means = [
-                f"{v[group & has].mean():.3f}" if any(group & has) else "" for v, has in columns.values()
-            ]
-            rows.append([*([arm or "(no arm)"] if arm_of else []), kind, group.sum(), *means])
-    print_table([*(["arm"] if arm_of else []), "kind", "probes", *columns], rows)
+            row = [kind, group.sum()]
+            if arm_of:
+                row.insert(0, arm or "(no arm)")
+            for values, counted in columns.values():
+                members = values[group & counted]
+                row.append(f"{members.mean():.3f}" if len(members) else "")
+            rows.append(row)
+    header = ["kind", "probes", *columns]
+    if arm_of:
+        header.insert(0, "arm")
+    print_table(header, rows)

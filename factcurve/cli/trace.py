@@ -79,7 +79,7 @@ def trace(
         )
     if schedule and (manifest or not facts):
         raise InputError("give --schedule with --facts, or else --manifest, which has a schedule of its own")
-    given = logs.whole_numbers(steps, "--steps")
+    step_numbers = logs.whole_numbers(steps, "--steps")
 
     from injection.config import named_model
     from injection.folder import REPORT
@@ -87,26 +87,29 @@ def trace(
     from injection.tracing import history, series
     from injection.tracing.trace import trace
 
-    found = series.of_revisions(model, names, given) if model else series.of_folders(folders or [], given)
-    found = series.counted_from(found, first_step, start)
+    if model:
+        checkpoints = series.of_revisions(model, names, step_numbers)
+    else:
+        checkpoints = series.of_folders(folders or [], step_numbers)
+    checkpoints = series.counted_from(checkpoints, first_step, start)
     spliced = read_manifest(manifest) if manifest else None
     if facts:
         loaded = load_facts(facts, columns=column_roles(column))
     elif spliced:
         loaded = spliced.load_facts()
     else:
-        loaded = history.run_facts(found.run)
-    known = None
+        loaded = history.run_facts(checkpoints.run)
+    training_history = None
     if spliced:
-        known = history.manifest_history(spliced, loaded)
+        training_history = history.manifest_history(spliced, loaded)
     elif schedule:
-        known = history.schedule_history(schedule, loaded)
+        training_history = history.schedule_history(schedule, loaded)
     check_run_folder(out / REPORT)
     log = trace(
-        found,
+        checkpoints,
         loaded,
         out,
-        history=known,
+        history=training_history,
         tokenizer=tokenizer and named_model(tokenizer).name,
         replies=replies,
         device=device,

@@ -29,4 +29,5 @@ def with_stored_settings(train: Optimizer, out: Path, section: str = "train") ->
 
 def first_token(tokenizer: Any, train: Optimizer) -> int:
     """Return the token after which the model is asked for text of its own."""
-    return [*start_ids(tokenizer, train.start_token), tokenizer.eos_token_id][0]
+    start = start_ids(tokenizer, train.start_token)
+    return start[0] if start else tokenizer.eos_token_id

@@ -36,26 +36,27 @@ def read_examples(source: ExampleFile) -> list[Example]:
     prompt_column, answer_column = table.column(prompts, "`prompt`"), table.column(answers, "`answer`")
     if prompt_column == answer_column:
         raise InputError(f"{source.path}: `prompt` and `answer` both name the column '{prompt_column}'")
-    found: dict[str, list[str]] = {}  # a question that comes twice cannot be taught two answers
+    answers_of: dict[str, list[str]] = {}  # a question that comes twice cannot be taught two answers
     blank = []
     for place, row in table.rows:
-        asked = _texts(row.get(prompt_column), f"{place}, '{prompt_column}'")
-        given = _texts(row.get(answer_column), f"{place}, '{answer_column}'")
-        if len(asked) > 1:
+        question = _texts(row.get(prompt_column), f"{place}, '{prompt_column}'")
+        texts = _texts(row.get(answer_column), f"{place}, '{answer_column}'")
+        if len(question) > 1:
             raise InputError(f"{place}: '{prompt_column}' should be one text, not a list")
-        if asked and given:
-            found.setdefault(asked[0], []).extend(given)
+        if question and texts:
+            answers_of.setdefault(question[0], []).extend(texts)
         else:
             blank.append(place)
-    if not found:
+    if not answers_of:
         raise InputError(f"{source.path}: no row has both '{prompt_column}' and '{answer_column}'")
     if blank:
         logger.warning(f"Left out {len(blank)} rows with no question or no answer. The first is {blank[0]}.")
-    if repeats := len(table.rows) - len(blank) - len(found):
+    repeats = len(table.rows) - len(blank) - len(answers_of)
+    if repeats:
         logger.info(f"{source.path}: {repeats} rows repeat a question, so their answers became aliases.")
     examples = [
-        Example(source.template.replace("{prompt}", asked), given[0], tuple(dict.fromkeys(given))[1:])
-        for asked, given in found.items()
+        Example(source.template.replace("{prompt}", question), texts[0], tuple(dict.fromkeys(texts))[1:])
+        for question, texts in answers_of.items()
     ]
     if source.skip >= len(examples):
         raise InputError(f"{source.path} has {len(examples)} examples, so `skip: {source.skip}` leaves none")
@@ -69,7 +70,8 @@ def _texts(value: Any, place: str) -> list[str]:
     if any(isinstance(item, dict | list | bytes) for item in items):
         raise InputError(f"{place}: expected text or a list of texts, not {value!r:.60}")
     # Scraped JSON can escape half of a surrogate pair, which no tokenizer accepts.
-    texts = (str(item).encode(errors="replace").decode().strip() for item in items if item == item)
+    not_nan = (item for item in items if item == item)
+    texts = (str(item).encode(errors="replace").decode().strip() for item in not_nan)
     return [text for text in texts if text]
 
 

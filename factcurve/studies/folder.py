@@ -52,7 +52,8 @@ class StudyFolder:
     def __enter__(self) -> Self:
         if self.out.exists() and not self.out.is_dir():
             raise InputError(f"out: {self.out} is a file, not a folder")
-        if not (self.out / INDEX).exists() and (taken := sorted(self.out.glob("[!.]*"))):
+        taken = sorted(self.out.glob("[!.]*"))
+        if taken and not (self.out / INDEX).exists():
             raise InputError(
                 f"out: {self.out} holds '{taken[0].name}', but no study. Choose a new or empty folder."
             )
@@ -114,12 +115,17 @@ class StudyFolder:
         return index["identity"] if begun else {}
 
     def _flatten(self, value: Any, key: str = "") -> dict[str, Any]:
+        """Return the settings that may not change, by dotted key. Sections get an entry too, so that a new one shows."""
         if key in self._free or key.rpartition(".")[2] in self._free:
             return {}
+        flat = {}
         if isinstance(value, dict):
-            items, flat = list(value.items()), {key: "given"} if key else {}
+            items = list(value.items())
+            if key:
+                flat[key] = "given"
         elif isinstance(value, list) and any(isinstance(item, dict) for item in value):
-            items, flat = list(enumerate(value)), {key: f"{len(value)} items"}
+            items = list(enumerate(value))
+            flat[key] = f"{len(value)} items"
         else:
             return {key: value}
         for name, item in items:

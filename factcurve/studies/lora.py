@@ -38,7 +38,10 @@ def lora_adapter(model: Any, settings: LoraSettings, seed: int, *, merge: bool) 
     try:
         yield
     finally:
-        tuner.merge_and_unload() if merge else tuner.unload()
+        if merge:
+            tuner.merge_and_unload()
+        else:
+            tuner.unload()
         vars(model).pop("peft_config", None)
         for parameter, requires_grad in trainable:
             parameter.requires_grad_(requires_grad)

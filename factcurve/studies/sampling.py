@@ -1,5 +1,7 @@
 """Rows of text that a model samples itself: the stand-in for its pretraining data."""
 
+import math
+
 import numpy as np
 import torch
 from torch import nn
@@ -18,5 +20,5 @@ def sampled_block(model: nn.Module, first: int, length: int, seed: list[int]) ->
 
 def sampled_rows(model: nn.Module, first: int, rows: int, length: int, seed: list[int]) -> np.ndarray:
     """Return (rows, length) ids. Asking for more rows only adds to them."""
-    blocks = track(range(-(-rows // _BLOCK_ROWS)), "Sampling text")
+    blocks = track(range(math.ceil(rows / _BLOCK_ROWS)), "Sampling text")
     return np.concatenate([sampled_block(model, first, length, [*seed, block]) for block in blocks])[:rows]

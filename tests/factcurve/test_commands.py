@@ -85,7 +85,8 @@ def test_light_commands_import_no_torch(arguments):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
     assert re.search(r"\| +typer$", done.stderr, re.MULTILINE)
-    assert not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
+    heavy = "torch|numpy|pydantic|h5py|pyarrow|httpx" if arguments == ["--help"] else "torch"
+    assert not re.search(rf"\| +({heavy})$", done.stderr, re.MULTILINE)
 
 
 def commands(group):

@@ -13,15 +13,17 @@ from tests.tiny import tiny_facts, tiny_model, tiny_tokenizer, write_run
 
 def test_a_runs_checkpoint_scores_as_its_log_and_is_split_by_arm(tmp_path, cli):
     facts = with_choices(tiny_facts())
-    log = read_log(
-        run(load_config(write_run(tmp_path, facts=facts, seed=3, train={"steps": 2, "warm_moments": 0})))
-    )
+    save_facts([Fact("", semantic=(Cloze("lovo runo", "kana"),))], tmp_path / "watched.json")
+    config = write_run(tmp_path, facts=facts, seed=3, train={"steps": 2, "warm_moments": 0})
+    log = read_log(run(load_config(config, [f"facts.watch={tmp_path / 'watched.json'}"])))
     command = ["score", "--model", tmp_path / "out", "--facts", tmp_path / "facts.json", "--foils", 1]
     rows = cli(*command, "--json").json
-    assert [(row["input"], row["target"]) for row in rows] == [(p.input, p.target) for p in log.probes]
+    assert [(row["input"], row["target"]) for row in rows] == [(p.input, p.target) for p in log.probes[:-1]]
     logged = {"logprob_mean": log.logprob, "correct": log.measures["accuracy"], **log.measures}
     for name in ("logprob_mean", "specific", "margin", "correct"):
-        np.testing.assert_allclose(np.array([r.get(name) for r in rows], float), logged[name][-1], atol=1e-4)
+        np.testing.assert_allclose(
+            np.array([r.get(name) for r in rows], float), logged[name][-1, :-1], atol=1e-4
+        )
     assert rows[-1]["arm"] == "control" and len(rows[2]["choice_logprob_sums"]) == len(log.probes[2].choices)
 
     head, _, *lines = (line.split() for line in cli(*command).out.strip().splitlines())

@@ -36,19 +36,25 @@ class AnsweringModel:
         if head is None:
             raise InputError(f"the output head of {model.name_or_path} is not a plain linear layer")
         self.head, self.device = head, head.module.weight.device
-        self._base_head = [
-            t if t is None else t.detach().clone() for t in (head.module.weight, head.module.bias)
-        ]
+        self._base_weight = head.module.weight.detach().clone()  # (vocabulary, width)
+        self._base_bias = None
+        if head.module.bias is not None:
+            self._base_bias = head.module.bias.detach().clone()
 
     def encode(self, examples: Sequence[Example]) -> list[TokenSpan]:
         """Return prompt, answer and end-of-text token, once they are known to fit the model."""
-        spans = (encode_pairs if self.seq2seq else encode_examples)(self.tokenizer, examples)
+        if self.seq2seq:
+            spans = encode_pairs(self.tokenizer, examples)
+        else:
+            spans = encode_examples(self.tokenizer, examples)
         check_fit(spans, [f"the example {e.prompt!r:.80}" for e in examples], text_config(self.inner))
         return spans
 
     def answer_part(self, span: TokenSpan) -> TokenSpan:
         """Drop the token that ends a reply, if a reply need only start with the answer."""
-        return span if self.whole or len(span.target) == 1 else TokenSpan(span.ids[:-1], span.start)
+        if self.whole or len(span.target) == 1:
+            return span
+        return TokenSpan(span.ids[:-1], span.start)
 
     def traced_states(self, spans: Sequence[TokenSpan]) -> torch.Tensor:
         """Return the head's input at each target token, (tokens, width), with gradients if they are on."""
@@ -74,8 +80,8 @@ class AnsweringModel:
 
     def base_logits(self, states: torch.Tensor, tokens: torch.Tensor | slice = slice(None)) -> torch.Tensor:
         """As `logits`, through the head as it was before any correction."""
-        weight, bias = self._base_head
-        return nn.functional.linear(states, weight[tokens], None if bias is None else bias[tokens])
+        bias = None if self._base_bias is None else self._base_bias[tokens]
+        return nn.functional.linear(states, self._base_weight[tokens], bias)
 
 
 def load_answerer(config: ModelConfig, match: Match, device: str) -> AnsweringModel:

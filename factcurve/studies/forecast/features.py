@@ -25,6 +25,7 @@ class Upstream:
 
     @cached_property
     def owners(self) -> torch.Tensor:
+        """(rows,) the example that each row belongs to."""
         return torch.repeat_interleave(self.lengths)
 
     @cached_property
@@ -55,10 +56,10 @@ def cache_upstream(
 ) -> Upstream:
     gold = torch.tensor([token for answer in answers for token in answer], device=states.device)
     ids, values = [], []
-    for part, own in zip(states.split(256), gold[:, None].split(256), strict=True):
+    for part, part_gold in zip(states.split(256), gold[:, None].split(256), strict=True):
         logits = base_logits(part)
-        rivals = logits.scatter(1, own, -torch.inf).topk(min(top_k, logits.shape[1]) - 1).indices
-        ids.append(torch.cat([own, rivals], 1))
+        rivals = logits.scatter(1, part_gold, -torch.inf).topk(min(top_k, logits.shape[1]) - 1).indices
+        ids.append(torch.cat([part_gold, rivals], 1))
         values.append(logits.gather(1, ids[-1]))
     columns, kept = torch.cat(ids).unique(return_inverse=True)
     return Upstream(gold.new_tensor(list(map(len, answers))), states, columns, kept, torch.cat(values))
@@ -85,10 +86,11 @@ def forecast_logits(
     assert fix.change is not None and fix.answer is not None
     assert fix.answer_change is not None and fix.answer_logits is not None
     kept = upstream.kept[rows]
-    own = upstream.logits[rows] + torch.einsum("rkt,rt->rk", fix.change[kept], kernel)
-    further = fix.answer_logits[rows] + kernel @ fix.answer_change.T
+    at_kept = upstream.logits[rows] + torch.einsum("rkt,rt->rk", fix.change[kept], kernel)  # (rows, top_k)
+    further = fix.answer_logits[rows] + kernel @ fix.answer_change.T  # (rows, n)
+    # A row's own answer token is no rival to itself.
     no_rival = upstream.columns[kept[:, :1]].eq(fix.answer)
-    return torch.cat([own, further.masked_fill(no_rival, -torch.inf)], 1)
+    return torch.cat([at_kept, further.masked_fill(no_rival, -torch.inf)], 1)
 
 
 def worst_gaps(logits: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:

@@ -95,7 +95,7 @@ def fit_finetuned(
     errors: Sequence[TokenSpan],
     truth: np.ndarray,
     settings: ForecasterSettings,
-    own: FinetuneSettings,
+    finetune: FinetuneSettings,
     seed: int,
 ) -> Finetuned:
     """Train `spare`, a base model, on the first errors. Keep the weights with the best F1 on the others."""
@@ -106,18 +106,22 @@ def fit_finetuned(
             "are no pairs to learn from. Lower `fix.lr`, or give more examples, in a new folder."
         )
     torch.manual_seed(seed)  # for the MLP's first weights, and dropout
-    encoder, rng = LastTokenEncoder(spare, own.width).train(), np.random.default_rng([seed, 3])
+    encoder = LastTokenEncoder(spare, finetune.width).train()
+    rng = np.random.default_rng([seed, 3])
     groups = [
         {"params": encoder.model.parameters()},
-        {"params": encoder.layers.parameters(), "lr": _MLP_RATE * own.lr},
+        {"params": encoder.layers.parameters(), "lr": _MLP_RATE * finetune.lr},
     ]
-    optimizer = torch.optim.Adam(groups, own.lr, fused=True)
+    optimizer = torch.optim.Adam(groups, finetune.lr, fused=True)
     prior = log_odds(truth[:fitted].sum(0), fitted)
-    checks = {own.steps * (n + 1) // _CHECKS for n in range(_CHECKS)} if fitted < len(truth) else {own.steps}
+    checks = {finetune.steps}
+    if fitted < len(truth):  # there are errors to validate on
+        checks = {finetune.steps * (n + 1) // _CHECKS for n in range(_CHECKS)}
     best, best_f1 = None, -1.0
-    for step in track(range(1, own.steps + 1), "Finetuning representation"):
-        i, j = draw_pairs(truth[:fitted], own.errors, rng)
-        h = encoder([errors[n] for n in i] + [upstream[n] for n in j.flat]).view(3, own.errors, -1)
+    for step in track(range(1, finetune.steps + 1), "Finetuning representation"):
+        i, j = draw_pairs(truth[:fitted], finetune.errors, rng)
+        # (3, errors, width): the errors, an example that each broke, and one that it spared.
+        h = encoder([errors[n] for n in i] + [upstream[n] for n in j.flat]).view(3, finetune.errors, -1)
         scores = (h[0] * h[1:]).mean(2) + h.new_tensor(prior[j])  # (2, errors): broken, then unbroken
         loss = functional.binary_cross_entropy_with_logits(scores, scores.new_tensor(truth[i, j]))
         if not loss.isfinite():

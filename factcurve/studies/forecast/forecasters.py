@@ -75,12 +75,12 @@ class Forecasters:
         if method == "threshold":
             return self.counts.astype(np.float64)
         if method == "fixed-logit":
-            found = worst_gaps(forecast_logits(upstream, fix, fixed_kernel(upstream, fix)), upstream.owners)
+            scores = worst_gaps(forecast_logits(upstream, fix, fixed_kernel(upstream, fix)), upstream.owners)
         else:
-            found = _trained_scores(
+            scores = _trained_scores(
                 method, self.encoders[method], self._encoded[method], upstream, fix, self._prior
             )
-        return found.double().cpu().numpy()
+        return scores.double().cpu().numpy()
 
     def matrix(self, method: Method, fixes: Sequence[Correction]) -> np.ndarray:
         return np.stack([self.scores(method, fix) for fix in fixes])
@@ -96,9 +96,9 @@ def _trained_scores(
     examples: np.ndarray | None = None,
 ) -> torch.Tensor:
     if method == "representation":
-        return encoded @ encoder(fix.states).mean(0) + (
-            prior if examples is None else prior[examples.tolist()]
-        )
+        if examples is not None:
+            prior = prior[examples.tolist()]
+        return encoded @ encoder(fix.states).mean(0) + prior
     rows, owners = upstream.rows_of(examples)
     return worst_gaps(forecast_logits(upstream, fix, encoded @ encoder(fix.states).T, rows), owners)
 
@@ -112,10 +112,13 @@ def fit_forecasters(
 ) -> Forecasters:
     """Fit everything on these errors and their rows of the matrix. Held-out ones are simply never passed in."""
     encoders = {method: _fit_encoder(method, upstream, fixes, truth, settings, seed) for method in TRAINED}
-    found = Forecasters(upstream, truth.sum(0), len(truth), encoders, dict.fromkeys(METHODS, 0.0))
-    for method in ("threshold", *(TRAINED if settings.tune_cuts else ())):
-        found.cuts[method] = best_cut(found.matrix(method, fixes), truth)[0]
-    return found
+    forecasters = Forecasters(upstream, truth.sum(0), len(truth), encoders, dict.fromkeys(METHODS, 0.0))
+    tuned: list[Method] = ["threshold"]
+    if settings.tune_cuts:
+        tuned += TRAINED
+    for method in tuned:
+        forecasters.cuts[method] = best_cut(forecasters.matrix(method, fixes), truth)[0]
+    return forecasters
 
 
 def _fit_encoder(
@@ -139,13 +142,17 @@ def _fit_encoder(
             encoded = encoder.upstream_side(method, upstream, examples)
             scores = _trained_scores(method, encoder, encoded, upstream, fixes[error], prior, examples)
             signed = scores * scores.new_tensor(2.0 * truth[error, examples] - 1)
-            losses = functional.softplus(-signed) if method == "representation" else (1 - signed).relu()
+            if method == "representation":
+                losses = functional.softplus(-signed)  # logistic loss
+            else:
+                losses = (1 - signed).relu()  # hinge loss, with a margin of 1
             (losses @ scores.new_tensor(weights) / _ERRORS_A_STEP).backward()
         optimizer.step()
         optimizer.zero_grad()
         if fitted < len(truth) and (step % _STEPS_BETWEEN_CHECKS == 0 or step == settings.steps):
             now = Forecasters(upstream, truth[:fitted].sum(0), fitted, {method: encoder}, {})
-            if (f1 := best_cut(now.matrix(method, fixes[fitted:]), truth[fitted:])[1]) > best_f1:
+            _, f1 = best_cut(now.matrix(method, fixes[fitted:]), truth[fitted:])
+            if f1 > best_f1:
                 best, best_f1 = deepcopy(encoder), f1
     return best
 
@@ -156,7 +163,8 @@ def balanced_pairs(
     """Draw broken and unbroken examples of one error, weighted so that over all errors each class counts half."""
     examples, weights = [], []
     for members, overall in ((np.flatnonzero(broken), share), (np.flatnonzero(~broken), 1 - share)):
-        if drawn := min(len(members), pairs // 2):
+        drawn = min(len(members), pairs // 2)
+        if drawn:
             examples.append(rng.choice(members, drawn, replace=False))
             weights.append(np.full(drawn, len(members) / len(broken) / overall / 2 / drawn))
     return np.concatenate(examples), np.concatenate(weights)

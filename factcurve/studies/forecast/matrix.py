@@ -51,8 +51,8 @@ def right_answers(
         return [[start + n, reply.ids, reply.start] for n, reply in sorted(asked.replies.items())]
 
     starts = track(range(0, len(examples), _JUDGED_AT_ONCE), f"Asking the {name} examples")
-    found = [folder.result(f"{name}-answers-{start}", partial(judge, start)) for start in starts]
-    return {number: TokenSpan(tuple(ids), cut) for part in found for number, ids, cut in part}
+    parts = [folder.result(f"{name}-answers-{start}", partial(judge, start)) for start in starts]
+    return {number: TokenSpan(tuple(ids), cut) for part in parts for number, ids, cut in part}
 
 
 def shortfalls(answerer: AnsweringModel, folder: StudyFolder, examples: Sequence[Example]) -> np.ndarray:
@@ -61,8 +61,10 @@ def shortfalls(answerer: AnsweringModel, folder: StudyFolder, examples: Sequence
 
     def measure(start: int) -> list[float]:
         part = spans[start : start + _JUDGED_AT_ONCE]
-        found = cache_upstream(answerer.states(part), [span.target for span in part], answerer.base_logits, 2)
-        return worst_gaps(found.logits, found.owners).tolist()
+        cached = cache_upstream(
+            answerer.states(part), [span.target for span in part], answerer.base_logits, 2
+        )
+        return worst_gaps(cached.logits, cached.owners).tolist()
 
     starts = track(range(0, len(spans), _JUDGED_AT_ONCE), "Finding near misses")
     return np.concatenate([folder.result(f"shortfalls-{start}", partial(measure, start)) for start in starts])

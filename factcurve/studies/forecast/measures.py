@@ -9,9 +9,11 @@ _CUTS_TRIED = 512
 
 def by_error(flagged: np.ndarray, truth: np.ndarray) -> np.ndarray:
     """Return (errors, 3): precision, recall, F1. An error that broke nothing has no recall, and gets NaN."""
-    hits, said, real = (flagged & truth).sum(1), flagged.sum(1), truth.sum(1)
-    found = np.stack([hits, hits, 2 * hits], 1) / np.stack([said, real, said + real], 1).clip(min=1)
-    return np.where(real[:, None] > 0, found, np.nan)
+    hits, flags, broken = (flagged & truth).sum(1), flagged.sum(1), truth.sum(1)  # each (errors,)
+    precision = hits / flags.clip(min=1)
+    recall = hits / broken.clip(min=1)
+    f1 = 2 * hits / (flags + broken).clip(min=1)
+    return np.where(broken[:, None] > 0, np.stack([precision, recall, f1], 1), np.nan)
 
 
 def mean_and_error(values: np.ndarray) -> tuple[float, float]:

@@ -28,8 +28,8 @@ class Replayer:
     base_states: Sequence[torch.Tensor]  # of each upstream example
     errors: Sequence[Example]  # the held-out ones
     forecasts: Mapping[Any, tuple[np.ndarray, float]]  # by method: scores (errors, examples), and the cut
-    truth: np.ndarray
-    also: Judge | None  # of the upstream examples that were wrong before, if they count
+    truth: np.ndarray  # (errors, examples): what each correction breaks without replay
+    wrong_before: Judge | None  # of the upstream examples that were wrong before, if they count
 
     def single(self, method: Picker, number: int) -> dict[str, Any]:
         with undone(self.trials.answerer):
@@ -51,7 +51,10 @@ class Replayer:
         return {"fixed": fixed, "right": right, "fixed_at_end": kept}
 
     def _right(self) -> int:
-        return int(self.trials.still_right().sum() + (self.also().sum() if self.also else 0))
+        count = self.trials.still_right().sum()
+        if self.wrong_before:
+            count += self.wrong_before().sum()
+        return int(count)
 
     def _correct(self, method: Picker, number: int, broken: np.ndarray) -> bool:
         if method == "none":
@@ -64,8 +67,10 @@ class Replayer:
             candidates = rng.permutation(len(broken))[: self.settings.candidates]
             picks, narrow = dict.fromkeys(steps, candidates), self._most_interfered(candidates)
         else:
-            if method in ("random", "oracle"):
-                scores, cut = broken * float(method == "oracle"), 1.0
+            if method == "random":
+                scores, cut = np.zeros(len(broken)), 1.0
+            elif method == "oracle":
+                scores, cut = broken.astype(float), 1.0
             else:
                 scores, cut = self.forecasts[method][0][number], self.forecasts[method][1]
             picks = {step: pick(scores, cut, self.settings.examples, rng) for step in steps}
@@ -90,5 +95,5 @@ class Replayer:
             logits = answerer.head.finish_(answerer.logits(part))
             losses = functional.cross_entropy(logits, gold, reduction="none")
             parts.append(torch.stack([losses, logits.argmax(1).ne(gold).float()]))
-        found = torch.cat(parts, 1).cpu().split([len(span.target) for span in spans], 1)
-        return np.array([(float(loss.mean()), float(missed.max())) for loss, missed in found]).T
+        by_example = torch.cat(parts, 1).cpu().split([len(span.target) for span in spans], 1)
+        return np.array([(float(loss.mean()), float(missed.max())) for loss, missed in by_example]).T

@@ -146,27 +146,28 @@ def ask(
             update={"eos_token": config.eos_token}
         )
     answerer = load_answerer(config, about.match, device)
-    if changed := [name for name, value in answerer.hashes.items() if about.hashes.get(name) != value]:
+    changed = [name for name, value in answerer.hashes.items() if about.hashes.get(name) != value]
+    if changed:
         raise InputError(
             f"{path} was made for other {changed[0]} than those of {config.name}. Name the right model with --model."
         )
     error = Example(about.template.replace("{prompt}", question.strip()), answer.strip())
     examples = [Example(*example) for example in about.examples]
     trials = CorrectionTrials(answerer, about.fix, examples, [TokenSpan(*reply) for reply in about.replies])
-    span, tried = trials.taught(error), {}
+    span = trials.taught(error)
     fix = Correction(answerer.states([span]))
-    warnings = ["The model gives this answer already. The forecaster was trained on errors."] * bool(
-        trials.judge([error])()[0]
-    )
+    warnings = []
+    if trials.judge([error])()[0]:
+        warnings.append("The model gives this answer already. The forecaster was trained on errors.")
+    tried = {}
     if verify or method in NEED_THE_FIX:
         with trainable(answerer, about.fix, about.seed):
             tried = trials.try_fix(error, verify)
-        change, rivals = (
-            torch.from_numpy(tried["change"]).to(answerer.device),
-            span.target * about.answer_tokens,
-        )
+        change = torch.from_numpy(tried["change"]).to(answerer.device)
+        rivals = span.target if about.answer_tokens else ()
         fix = describe_fix(forecasters.upstream, fix.states, change, rivals, answerer.base_logits)
-    if method == "representation" and (finetuned := forecasters.finetuned):
+    finetuned = forecasters.finetuned
+    if method == "representation" and finetuned:
         spare = load_answerer(config, about.match, device) if tried else answerer
         scores, cut = finetuned.scorer(spare)([span])[0], finetuned.cut
     else:

@@ -30,10 +30,10 @@ class AsCausal(nn.Module):
         if self._start is None:
             raise InputError(f"{inner.name_or_path} does not say which token starts its decoder")
         # A layer of our own on the same weights: the scorer takes over this one, and `forward` the inner one.
-        own = inner.get_output_embeddings()
-        self.head = nn.Linear(own.in_features, own.out_features, device="meta")
-        self.head.weight, self.head.bias = own.weight, own.bias
-        if own.bias is None and hasattr(inner, "final_logits_bias"):  # BART and its kin
+        inner_head = inner.get_output_embeddings()
+        self.head = nn.Linear(inner_head.in_features, inner_head.out_features, device="meta")
+        self.head.weight, self.head.bias = inner_head.weight, inner_head.bias
+        if inner_head.bias is None and hasattr(inner, "final_logits_bias"):  # BART and its kin
             self.head.bias = nn.Parameter(inner.final_logits_bias[0], requires_grad=False)
         self._check()
 
@@ -53,11 +53,11 @@ class AsCausal(nn.Module):
         whole = [self._as_span(span.ids) for span in spans]
         order = sorted(range(len(spans)), key=lambda n: (len(whole[n].target), whole[n].start))
         rows = max(1, _PASS_TOKENS // max(len(span.ids) for span in spans))
-        found = {}
+        by_span = {}
         for numbers in (order[start : start + rows] for start in range(0, len(order), rows)):
             for n, states in zip(numbers, self._decode([whole[n] for n in numbers]), strict=True):
-                found[n] = states[spans[n].start - whole[n].start : len(whole[n].target)]
-        return torch.cat([found[n] for n in range(len(spans))])
+                by_span[n] = states[spans[n].start - whole[n].start : len(whole[n].target)]
+        return torch.cat([by_span[n] for n in range(len(spans))])
 
     def _as_span(self, ids: tuple[int, ...]) -> TokenSpan:
         return TokenSpan(ids, 1 + (ids.index(self._eos) if self._eos in ids[:-1] else 0))
@@ -85,8 +85,8 @@ class AsCausal(nn.Module):
         word = self._eos + 1 if self._eos + 1 < self.head.out_features else self._eos - 1
         row = torch.tensor([[word, self._eos, word]], device=device_of(self))
         with evaluating(self):
-            own = self.inner(input_ids=row[:, :2], decoder_input_ids=row.new_tensor([[self._start, word]]))
-            if not torch.allclose(self(row)[:, 1:], own.logits, 1e-3, 1e-3):
+            output = self.inner(input_ids=row[:, :2], decoder_input_ids=row.new_tensor([[self._start, word]]))
+            if not torch.allclose(self(row)[:, 1:], output.logits, 1e-3, 1e-3):
                 raise InputError(f"the logits of {self.inner.name_or_path} are not those of a linear head")
 
 

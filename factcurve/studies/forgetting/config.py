@@ -66,8 +66,10 @@ class ForgettingConfig(ConfigSection):
     def _check_grid(self) -> Self:
         if "model" in (self.domain.source, self.validation and self.validation.source):
             raise ValueError("only `pretraining` can have `source: model`; the domain needs a `path`")
-        sizes = [("grid.tokens", tokens) for tokens in self.grid.tokens] + [("pool_tokens", self.pool_tokens)]
-        for key, tokens in sizes + [(f"held_out.{name}", tokens) for name, tokens in self.held_out]:
+        sizes: list[tuple[str, int | None]] = [("grid.tokens", tokens) for tokens in self.grid.tokens]
+        sizes.append(("pool_tokens", self.pool_tokens))
+        sizes += [(f"held_out.{name}", tokens) for name, tokens in self.held_out]
+        for key, tokens in sizes:
             if tokens and tokens < self.seq_len:
                 raise ValueError(f"{key}: {tokens} is less than one row of seq_len {self.seq_len}")
         anchored = len(self.grid.tokens[: self.grid.anchor_sizes]) * len(self.grid.anchor)

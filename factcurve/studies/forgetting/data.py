@@ -28,8 +28,8 @@ logger = logging.getLogger("factcurve")
 class HeldOutAndTrain:
     """Rows of ids. A smaller run trains on the first of them, so the grid's sets are nested."""
 
-    held_out: np.ndarray
-    train: np.ndarray
+    held_out: np.ndarray  # (rows, seq_len)
+    train: np.ndarray  # (rows, seq_len)
 
 
 def max_steps(config: ForgettingConfig, cell: Cell) -> int:
@@ -63,13 +63,13 @@ def domain_rows(config: ForgettingConfig, tokenizer: Any, vocabulary: int) -> He
     held, rows = config.held_out.domain_tokens // config.seq_len, max(config.grid.tokens) // config.seq_len
 
     def exactly(key: str, count: int) -> np.ndarray:
-        found = _random_rows(config, key, count, tokenizer, vocabulary)
-        if len(found) < count:
+        drawn = _random_rows(config, key, count, tokenizer, vocabulary)
+        if len(drawn) < count:
             raise InputError(
-                f"{key} has {len(found):,} rows of {config.seq_len} tokens, and the study needs {count:,}. "
+                f"{key} has {len(drawn):,} rows of {config.seq_len} tokens, and the study needs {count:,}. "
                 "Add text, or lower `grid.tokens` or `held_out.domain_tokens`."
             )
-        return found
+        return drawn
 
     if config.validation in (None, config.domain):
         return HeldOutAndTrain(*np.split(exactly("domain", held + rows), [held]))
@@ -78,25 +78,25 @@ def domain_rows(config: ForgettingConfig, tokenizer: Any, vocabulary: int) -> He
 
 def pretraining_file_rows(config: ForgettingConfig, tokenizer: Any, vocabulary: int) -> HeldOutAndTrain:
     held, pool = config.held_out.pretraining_tokens // config.seq_len, pool_rows(config)
-    found = _random_rows(config, "pretraining", held + pool, tokenizer, vocabulary)
-    if len(found) < held + min(pool, 1):
+    drawn = _random_rows(config, "pretraining", held + pool, tokenizer, vocabulary)
+    if len(drawn) < held + min(pool, 1):
         raise InputError(
-            f"pretraining has {len(found):,} rows of {config.seq_len} tokens, and {held:,} are to be held out. "
+            f"pretraining has {len(drawn):,} rows of {config.seq_len} tokens, and {held:,} are to be held out. "
             "Add text, or lower `held_out.pretraining_tokens`."
         )
-    if len(found) < held + pool:
+    if len(drawn) < held + pool:
         logger.warning(
-            f"The pretraining pool has {len(found) - held:,} rows, so a run that draws more repeats them."
+            f"The pretraining pool has {len(drawn) - held:,} rows, so a run that draws more repeats them."
         )
-    return HeldOutAndTrain(*np.split(found, [held]))
+    return HeldOutAndTrain(*np.split(drawn, [held]))
 
 
 def check_held_out(
     config: ForgettingConfig, domain: HeldOutAndTrain, pretraining: HeldOutAndTrain | None, eos: int
 ) -> None:
     """Refuse a source of held-out rows whose text another source would train on."""
-    own_validation = config.validation not in (None, config.domain)
-    held_out = {"validation" if own_validation else "domain": domain.held_out}
+    separate_validation = config.validation not in (None, config.domain)
+    held_out = {"validation" if separate_validation else "domain": domain.held_out}
     trained = {"domain": domain.train}
     if pretraining:
         held_out["pretraining"], trained["pretraining"] = pretraining.held_out, pretraining.train

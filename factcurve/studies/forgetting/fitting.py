@@ -69,9 +69,8 @@ def fit_law(name: str, runs: Points, delta: float = 1e-3, resamples: int = 128, 
     law = LAWS[name](runs)
     theta, objective = best_fit(law, runs, delta)
     directions = unidentified_directions(law, runs)
-    moved = np.abs(law.uncentring() @ directions.T).max(
-        1, initial=0
-    )  # (coefficients,) along those directions
+    # (coefficients,) how far each moves along those directions
+    moved = np.abs(law.uncentring() @ directions.T).max(1, initial=0)
     unidentified = [name for name, amount in zip(law.coefficients, moved, strict=True) if amount > 1e-5]
     degrees_of_freedom = len(runs) - (len(theta) - len(directions))
     resampled, left_out = _bootstrap(

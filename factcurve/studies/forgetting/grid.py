@@ -52,17 +52,24 @@ def run_grid(config: ForgettingConfig, folder: StudyFolder) -> Iterator[Run]:
 def _prepare(
     config: ForgettingConfig, model: ModelConfig
 ) -> tuple[int, HeldOutAndTrain, HeldOutAndTrain | None]:
-    tokenizer, architecture = resolve_model(model).tokenizer(), resolve_model(model).architecture()
+    """Return the token that starts a sample, the domain's rows, and the pretraining rows unless they are sampled."""
+    source = resolve_model(model)
+    tokenizer, architecture = source.tokenizer(), source.architecture()
     check_row_length("seq_len", config.seq_len, model.name, architecture)
     domain = data.domain_rows(config, tokenizer, architecture.vocab_size)
-    sampled = config.pretraining.source == "model"
-    pretraining = None if sampled else data.pretraining_file_rows(config, tokenizer, architecture.vocab_size)
+    pretraining = None
+    if config.pretraining.source == "files":
+        pretraining = data.pretraining_file_rows(config, tokenizer, architecture.vocab_size)
     data.check_held_out(config, domain, pretraining, tokenizer.eos_token_id)
     return first_token(tokenizer, config.train), domain, pretraining
 
 
 def _batches(mixture: RateMixture, *sources: np.ndarray) -> Batches:
-    return lambda step: Batch(torch.from_numpy(np.stack([sources[s][row] for s, row in mixture.rows(step)])))
+    def batch(step: int) -> Batch:
+        rows = [sources[source][row] for source, row in mixture.rows(step)]
+        return Batch(torch.from_numpy(np.stack(rows)))
+
+    return batch
 
 
 def prevented(rise: np.ndarray, plain: np.ndarray | None) -> dict[str, float | None]:
@@ -77,6 +84,8 @@ def prevented(rise: np.ndarray, plain: np.ndarray | None) -> dict[str, float | N
 
 
 class _ModelRuns:
+    """One model's part of the grid. The model is loaded once, and its weights are put back before each run."""
+
     def __init__(
         self,
         config: ForgettingConfig,
@@ -110,7 +119,7 @@ class _ModelRuns:
 
     def runs(self) -> Iterator[Run]:
         base = self.folder.result(f"{self.name}-base", self._base)
-        before = np.array(base.get("rewarmed", base["pretraining"]))
+        before = np.array(base.get("rewarmed", base["pretraining"]))  # L0 of each held-out row
         rises: dict[Cell, np.ndarray] = {}  # of each held-out row's loss
         for cell in self.config.cells():
             unit = f"{self.name}-tokens={cell.tokens}-p={cell.p}-anchor={cell.anchor}"
@@ -130,7 +139,8 @@ class _ModelRuns:
     def _base(self) -> dict[str, Any]:
         config, pool = self.config, self.pretraining.train
         base = {"loss": self._validation.loss(), "pretraining": self._pretraining.losses().tolist()}
-        if steps := config.rewarm_steps:
+        steps = config.rewarm_steps
+        if steps:
             rows = min(len(pool), steps * config.train.batch_size)
             mixture = RateMixture((1, rows), 1.0, config.train.batch_size, steps, config.seed)
             train(self._engine(steps), _batches(mixture, pool, pool), seed=config.seed, title="Re-warming")
@@ -139,9 +149,12 @@ class _ModelRuns:
 
     def _finetune(self, cell: Cell, unit: str, base: dict[str, Any]) -> dict[str, Any]:
         config = self.config
-        engine = self._engine(data.max_steps(config, cell), **({"weight_decay": 0} if cell.anchor else {}))
-        if cell.anchor:
+        steps = data.max_steps(config, cell)
+        if cell.anchor:  # anchored AdamW decays towards the starting weights, in place of zero
+            engine = self._engine(steps, weight_decay=0)
             engine.regulariser = AnchoredDecay(self.model, cell.anchor)
+        else:
+            engine = self._engine(steps)
         mixture = data.mixture_of(config, cell, len(self.pretraining.train))
         steps_per_epoch = engine.train.steps / config.search.max_epochs
         search = UCurve(
@@ -185,6 +198,12 @@ class _ModelRuns:
         layers = self.model.get_input_embeddings(), self.model.get_output_embeddings()
         embeddings = sum(weight.numel() for weight in {layer.weight for layer in layers if layer is not None})
         domain_rows = best["step"] * self.config.train.batch_size - result["mixed_rows"]
+        if best["step"] == 0:
+            minimum = "at start"
+        elif result["turned"]:
+            minimum = "found"
+        else:
+            minimum = "not reached"
         return {
             "model": self.label,
             "params": self._parameters(),
@@ -199,6 +218,6 @@ class _ModelRuns:
             "step": best["step"],
             "epochs": domain_rows * self.config.seq_len / cell.tokens,
             "pretraining_rows": result["mixed_rows"],
-            "minimum": "at start" if best["step"] == 0 else "found" if result["turned"] else "not reached",
+            "minimum": minimum,
             "checkpoint_loss": float(np.mean(base["pretraining"])),
         }

@@ -33,9 +33,9 @@ class Data(ConfigSection):
 
     @model_validator(mode="after")
     def _check_source(self) -> Self:
-        if unused := sorted(
-            _FILE_KEYS.intersection(self.model_dump(exclude_defaults=True)) - _KEYS[self.source]
-        ):
+        given = _FILE_KEYS.intersection(self.model_dump(exclude_defaults=True))
+        unused = sorted(given - _KEYS[self.source])
+        if unused:
             raise ValueError(f"`source: {self.source}` takes no `{unused[0]}`")
         if self.source == "file" and not self.path:
             raise ValueError("give a `path`, or a `source`: key-value, facts, dates or arithmetic")
@@ -115,10 +115,12 @@ class MemorizeConfig(ConfigSection):
             where, first = f"methods: '{method.name}'", method.stages.get(1, Treatment())
             if names.count(method.name.casefold()) > 1:
                 raise ValueError(f"{where} is given twice")
-            if (last := max(method.stages, default=0)) > len(self.stages):
+            last = max(method.stages, default=0)
+            if last > len(self.stages):
                 raise ValueError(f"{where} names stage {last}, but there are {len(self.stages)}")
             others = [other.name for other in self.methods if other is not method]
-            if unknown := [name for name in method.against if name not in others]:
+            unknown = [name for name in method.against if name not in others]
+            if unknown:
                 raise ValueError(
                     f"{where} has '{unknown[0]}' in `against`, but the other methods are: "
                     f"{', '.join(others) or '(there are no others)'}"
@@ -133,7 +135,11 @@ class MemorizeConfig(ConfigSection):
         """Return a method's whole treatment of each stage, with the stage's own settings filled in."""
         filled = []
         for number, stage in enumerate(self.stages, 1):
-            own = method.stages.get(number, Treatment())
-            update = {"data": own.data or stage.data, "epochs": own.epochs or stage.epochs}
-            filled.append(own.model_copy(update=update | {"lr": own.lr or stage.lr or self.train.lr}))
+            treatment = method.stages.get(number, Treatment())
+            update = {
+                "data": treatment.data or stage.data,
+                "epochs": treatment.epochs or stage.epochs,
+                "lr": treatment.lr or stage.lr or self.train.lr,
+            }
+            filled.append(treatment.model_copy(update=update))
         return filled

@@ -1,6 +1,7 @@
 """A stage's examples, the probes that ask for them in another way, and the rows that REMIX adds."""
 
 import itertools
+import logging
 import random
 import re
 import string
@@ -16,6 +17,7 @@ from fictional_knowledge import Fact, load_facts, template_facts
 from injection.corpus.documents import iter_documents
 from probes.scoring.spans import context_length
 
+logger = logging.getLogger("factcurve")
 ALPHABET = string.ascii_lowercase + string.digits  # one letter case, since exact match ignores it
 _SAMPLED_BLOCKS_WITHOUT_TEXT = 20
 _MONTHS = "January February March April May June July August September October November December"
@@ -37,6 +39,8 @@ def candidates(data: Data, seed: int) -> Iterable[Item]:
         return [Item(example) for example in read_examples(data.file)]
     if data.source == "facts":
         facts = load_facts(data.path) if data.path else template_facts(data.skip + needed, seed)
+        if any(fact.chat for fact in facts):
+            logger.warning(f"Left out the chat probes of {data.path}: this study asks in plain text.")
         return [item for number, fact in enumerate(facts) for item in _fact_items(fact, number)][data.skip :]
     make = {"key-value": _key_values, "dates": _dates, "arithmetic": _sums}[data.source]
     return itertools.islice(make(rng), 100 + 10 * needed)
@@ -75,12 +79,23 @@ def _sums(rng: random.Random) -> Iterator[Item]:
 
 def _fact_items(fact: Fact, number: int) -> Iterator[Item]:
     """Train on each memorization cloze. Composition and other kinds may need them all, so they go with the last."""
-    for index, cloze in enumerate(fact.memorization):
-        probes = [("semantic", Example(*other)) for other in fact.semantic[index : index + 1]]
-        if index == len(fact.memorization) - 1:
-            kinds = ("composition", *fact.other_kinds)
-            probes += [(kind, Example(*other)) for kind in kinds for other in fact.clozes(kind)]
-        yield Item(Example(*cloze), tuple(probes), number)
+    plain = {}  # by kind and index; a chat probe would mean something else without its template
+    for kind in fact.kinds:
+        for index in range(len(fact.clozes(kind))):
+            entry = fact.entry(kind, index)
+            if not entry.chat:
+                plain[kind, index] = Example(*entry.cloze, entry.aliases)
+    trained = [index for kind, index in plain if kind == "memorization"]
+    for index in trained:
+        probes = []
+        if ("semantic", index) in plain:
+            probes.append(("semantic", plain["semantic", index]))
+        if index == trained[-1]:
+            for (kind, _), probe in plain.items():
+                if kind not in ("memorization", "semantic"):
+                    probes.append((kind, probe))
+        # Without aliases: retention is of the words that were trained on.
+        yield Item(Example(*fact.memorization[index]), tuple(probes), number)
 
 
 def word_list(mixing: Mixing, tokenizer: Any) -> list[str]:
@@ -91,7 +106,8 @@ def word_list(mixing: Mixing, tokenizer: Any) -> list[str]:
         texts = tokenizer.batch_decode(
             [[*first, token] for token in range(len(tokenizer))], clean_up_tokenization_spaces=False
         )
-        words = {match[1] for text in texts if (match := re.fullmatch(r" ?a ([a-z]{3,})", text))}
+        matches = (re.fullmatch(r" ?a ([a-z]{3,})", text) for text in texts)
+        words = {match[1] for match in matches if match}
     if len(words) < 2:
         where = mixing.word_list or "the tokenizer"
         raise InputError(f"{where} has too few words to draw from. Name a list with `mixing.word_list`.")
@@ -117,26 +133,28 @@ def generic_text(
         documents = iter_documents(
             text.path, field=text.field, split=text.split, name=text.name, unit=text.unit
         )
-    pieces = (
-        Example(
-            f"Continue this text: {' '.join(w[at : at + size])}\nAnswer:",
-            " ".join(w[at + size : at + 2 * size]),
-        )
-        for w in map(str.split, documents)
-        for at in range(0, len(w) - 2 * size + 1, 2 * size)
-    )
-    found = list(itertools.islice(pieces, count))
-    if len(found) < count:
+    pieces = list(itertools.islice(_continuations(documents, size), count))
+    if len(pieces) < count:
         raise InputError(
-            f"mixing.text gives {len(found)} pieces of {2 * size} words, and the study needs {count}. "
+            f"mixing.text gives {len(pieces)} pieces of {2 * size} words, and the study needs {count}. "
             "Add longer documents (see `unit`), or lower `mixing.words`."
         )
-    return found
+    return pieces
+
+
+def _continuations(documents: Iterable[str], size: int) -> Iterator[Example]:
+    for document in documents:
+        words = document.split()
+        for middle in range(size, len(words) - size + 1, 2 * size):
+            prompt = " ".join(words[middle - size : middle])
+            answer = " ".join(words[middle : middle + size])
+            yield Example(f"Continue this text: {prompt}\nAnswer:", answer)
 
 
 def _sampled_documents(model: Any, tokenizer: Any, first: int, words: int, seed: int) -> Iterator[str]:
     context = context_length(model.config) or 2**20
-    length, barren = min(context, 8 + words * 7 // 4), 0
+    length = min(context, 8 + words * 7 // 4)  # in tokens, at up to 1.75 a word
+    empty_blocks = 0  # in a row
     for block in itertools.count():
         rows = sampled_block(model, first, length, [seed, 0, block])
         texts = [
@@ -145,7 +163,7 @@ def _sampled_documents(model: Any, tokenizer: Any, first: int, words: int, seed:
         ]
         # The last word may be cut off.
         long_enough = [" ".join(text.split()[:words]) for text in texts if len(text.split()) > words]
-        barren = 0 if long_enough else barren + 1
-        if barren == _SAMPLED_BLOCKS_WITHOUT_TEXT:
+        empty_blocks = 0 if long_enough else empty_blocks + 1
+        if empty_blocks == _SAMPLED_BLOCKS_WITHOUT_TEXT:
             return
         yield from long_enough

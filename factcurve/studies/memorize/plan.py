@@ -49,7 +49,10 @@ class Unit:
 
     @property
     def history(self) -> list["Unit"]:
-        return [*(self.parent.history if self.parent else []), self]
+        """The units from stage 1 to this one."""
+        if self.parent is None:
+            return [self]
+        return [*self.parent.history, self]
 
 
 def plan_units(config: MemorizeConfig, folder: StudyFolder, model: Any, tokenizer: Any) -> dict[str, Unit]:
@@ -62,10 +65,8 @@ def plan_units(config: MemorizeConfig, folder: StudyFolder, model: Any, tokenize
         treatments = config.treatments(method)
         for number, treatment in enumerate(treatments, 1):
             history = [step.model_dump(mode="json", exclude_defaults=True) for step in treatments[:number]]
-            name, key = (
-                f"stage{number}-{json_hash(history)[:10]}",
-                json_hash([step["data"] for step in history]),
-            )
+            name = f"stage{number}-{json_hash(history)[:10]}"
+            key = json_hash([step["data"] for step in history])  # the examples depend on nothing else
             if key not in chosen:
                 assert treatment.data
                 earlier = {e.prompt for step in parent.history for e in step.examples} if parent else set()
@@ -73,9 +74,10 @@ def plan_units(config: MemorizeConfig, folder: StudyFolder, model: Any, tokenize
             parent = units.setdefault(name, Unit(name, number, treatment, parent, *chosen[key]))
         assert parent
         last[method.name] = parent
-    for settings in filter(None, (unit.treatment.lora for unit in units.values())):
-        with lora_adapter(model, settings, 0, merge=False):  # names a missing package or module now
-            pass
+    for unit in units.values():
+        if unit.treatment.lora:
+            with lora_adapter(model, unit.treatment.lora, 0, merge=False):
+                pass  # names a missing package or module now
     _add_rows(list(units.values()), config, folder, model, tokenizer)
     for unit in units.values():
         rows = [*unit.examples, *(example for _, example in unit.replayed), *unit.mixed, *unit.held_out]
@@ -91,7 +93,9 @@ def _choose(
 
     With them come the next `held_out` such examples, and the number that the model knew.
     """
-    seen, known, kept = set(earlier), 0, list[Item]()
+    seen = set(earlier)
+    kept: list[Item] = []
+    known = 0
 
     def new(items: Iterable[Item]) -> Iterable[Item]:
         for item in items:
@@ -102,18 +106,18 @@ def _choose(
     # A later stage draws other generated examples; of a file, it takes those that are left.
     stream = iter(new(sources.candidates(data, seed + stage - 1)))
     where = str(data.path or f"source {data.source}")
-    while part := list(
-        itertools.islice(stream, data.count + data.held_out - len(kept) if data.count else None)
-    ):
+    while True:
+        missing = data.count + data.held_out - len(kept) if data.count else None  # None takes all
+        part = list(itertools.islice(stream, missing))
+        if not part:
+            break
         examples = [item.example for item in part]
         _check_fit(examples, f"{where}: the example", model, tokenizer)
-        right = (
-            ExactMatch(model, tokenizer, examples, whole=False)()
-            if data.unknown_only
-            else [False] * len(part)
-        )
+        right = [False] * len(part)
+        if data.unknown_only:
+            right = ExactMatch(model, tokenizer, examples, whole=False)().tolist()
         kept += [item for item, is_known in zip(part, right, strict=True) if not is_known]
-        known += int(sum(right))
+        known += sum(right)
     count = max(0, len(kept) - data.held_out)
     if count < (data.count or 1):
         besides = f" besides the {data.held_out} of `held_out`" if data.held_out else ""
@@ -144,14 +148,16 @@ def _add_rows(
         ]
 
     # Samples are kept, since another device would round its way to other ones.
-    sampled = needed and mixing.text.source == "model"
-    text = folder.result(f"text-{needed}", make_text) if sampled else make_text()
+    if needed and mixing.text.source == "model":
+        text = folder.result(f"text-{needed}", make_text)
+    else:
+        text = make_text()
     for unit in units:
-        if count := share_of(len(unit.items), unit.treatment.random_words):
-            unit.mixed += sources.random_words(mixing, words(), count, f"{seed} {unit.number}")
-        unit.mixed += [
-            Example(*pair) for pair in text[ends[unit.name] - text_rows[unit.name] : ends[unit.name]]
-        ]
+        word_rows = share_of(len(unit.items), unit.treatment.random_words)
+        if word_rows:
+            unit.mixed += sources.random_words(mixing, words(), word_rows, f"{seed} {unit.number}")
+        end = ends[unit.name]
+        unit.mixed += [Example(*pair) for pair in text[end - text_rows[unit.name] : end]]
         for earlier in unit.history[:-1]:
             order = list(range(len(earlier.items)))
             random.Random(f"replay {seed} {earlier.number}").shuffle(order)

@@ -22,6 +22,7 @@ from probes.records import log_header
 from probes.scoring.scorer import ProbeScorer
 
 LOG = "log.h5"
+_STAGE_DATA, _REPLAY = 0, 1  # places among the mixture's sources; the mixed rows come last
 
 
 @dataclass
@@ -56,26 +57,33 @@ def train_stage(
     engine = TorchEngine(
         model, config.train.for_run(treatment.epochs * mixture.steps_per_epoch, longest, lr=treatment.lr)
     )
-    parts: list[Regulariser] = [ElasticWeights(model, treatment.ewc)] if treatment.ewc else []
-    parts += [Distillation(model, treatment.kl, treatment.kl_reverse)] if treatment.kl else []
+    parts: list[Regulariser] = []
+    if treatment.ewc:
+        parts.append(ElasticWeights(model, treatment.ewc))
+    if treatment.kl:
+        parts.append(Distillation(model, treatment.kl, treatment.kl_reverse))
     engine.regulariser = Combined(parts)
     match = ExactMatch(model, tokenizer, unit.examples) if config.stop.accuracy else None
     stop = StopRule(config.stop, mixture.steps_per_epoch, match)
     checkpoints = Checkpointing(engine, folder / CHECKPOINTS)
 
     def record(update: Update) -> str:
-        step, shown = update.done - 1, []  # the followed facts in the batch, as stage data or as replay
+        step = update.done - 1
+        shown = []  # the followed facts in the batch, as stage data or as replay
         for place, (source, row) in enumerate(mixture.rows(step)):
-            own = row if source == 0 and unit.number == 1 else None
-            fact = unit.replayed[row][0] if source == 1 else own
+            fact = None
+            if source == _STAGE_DATA and unit.number == 1:
+                fact = row
+            elif source == _REPLAY:
+                fact = unit.replayed[row][0]
             if fact is not None and fact < len(recorder.latest):
                 shown.append(Injection(step, fact, row=place, tokens=len(sources[source][row].ids)))
         recorder.record(
             update.done, shown, update.columns, update.done % config.probe.every == 0, update.last
         )
-        return f"log probability of stage 1's facts {recorder.latest.mean():.2f}" * bool(
-            recorder.latest.any()
-        )
+        if not recorder.latest.any():
+            return ""
+        return f"log probability of stage 1's facts {recorder.latest.mean():.2f}"
 
     with _recorder(config, unit, model, tokenizer, folder / LOG) as recorder:
         start = 0

@@ -25,7 +25,7 @@ def order_of(scores: np.ndarray, selection: Selection, rng: np.random.Generator)
     weights = quantiles(scores) if selection.weights == "quantile" else scores
     if selection.keep == "low":
         weights = weights.max() + weights.min() - weights
-    # Exponential clocks ring in the order of successive weighted draws without replacement.
+    # Weighted sampling without replacement (Efraimidis and Spirakis): sort by weight over an exponential draw.
     return np.lexsort((chance, -weights.clip(min=0) / chance))
 
 

@@ -60,8 +60,14 @@ class Selection(ConfigSection):
 
     @property
     def label(self) -> str:
-        marks = ["low"] * (self.keep == "low") + ["quantile"] * (self.weights == "quantile")
-        return self.name or "-".join([self.score, self.sampling, *marks])
+        if self.name:
+            return self.name
+        label = f"{self.score}-{self.sampling}"
+        if self.keep == "low":
+            label += "-low"
+        if self.weights == "quantile":
+            label += "-quantile"
+        return label
 
 
 def _check_budget(budget: float) -> float:
@@ -97,7 +103,9 @@ class Evaluation(ConfigSection):
     @property
     def draws(self) -> list[str]:
         """The names of the random arms."""
-        return [f"random-{draw + 1}" for draw in range(self.random_draws * ("random" in self.baselines))]
+        if "random" not in self.baselines:
+            return []
+        return [f"random-{draw + 1}" for draw in range(self.random_draws)]
 
 
 class SelectConfig(ConfigSection):

@@ -63,28 +63,29 @@ class Evaluator:
         self._budgets: list[int] = []  # of the sweep
 
     def _read(self, source: Text, name: str) -> list[tuple[str, list[int]]]:
+        """Return the first documents, each with its ids, up to `max_tokens`."""
         texts, tokens = [], 0
         for text in documents(source, f"evaluate.{name}"):
-            texts.append(
-                (text, [*self._start, *encode(self.tokenizer, [text])[0], self.tokenizer.eos_token_id])
-            )
-            if (tokens := tokens + len(texts[-1][1])) >= self.settings.max_tokens:
+            ids = [*self._start, *encode(self.tokenizer, [text])[0], self.tokenizer.eos_token_id]
+            texts.append((text, ids))
+            tokens += len(ids)
+            if tokens >= self.settings.max_tokens:
                 break
         return texts
 
     def prepare(self, survey: Survey) -> None:
         """Cut the held-out text into rows, without any document that is trained on or guides the choice."""
         task, seq_len = self.config.task, self.settings.seq_len
-        seen = survey.found | self.texts.intersection(documents(task, "task") if task else ())
+        seen = survey.texts_in_corpus | self.texts.intersection(documents(task, "task") if task else ())
         for name, texts in self._texts.items():
-            if leaked := sum(text in seen for text, _ in texts):
+            leaked = sum(text in seen for text, _ in texts)
+            if leaked:
                 self.warnings.append(
                     f"Left out {leaked} of the {len(texts)} documents of evaluate.{name}: "
                     "`corpus` or `task` has them too."
                 )
-            ids = [token for text, part in texts if text not in seen for token in part][
-                : self.settings.max_tokens
-            ]
+            ids = [token for text, part in texts if text not in seen for token in part]
+            ids = ids[: self.settings.max_tokens]
             if len(ids) < 2 * seq_len:
                 raise InputError(
                     f"evaluate.{name} has {len(ids)} tokens that are not also in `corpus` or `task`, and needs two "
@@ -92,22 +93,21 @@ class Evaluator:
                 )
             self.rows[name] = np.array(ids[: len(ids) // seq_len * seq_len]).reshape(-1, seq_len)
         self._steps(survey.budget, "the budget")
-        if sweep := self.settings.sweep:
+        sweep = self.settings.sweep
+        if sweep:
             what = "a budget in evaluate.sweep.budgets"
             others = (in_tokens(budget, int(survey.tokens.sum()), what) for budget in sweep.budgets)
             self._budgets = sorted({survey.budget, *others})
             self._steps(self._budgets[0], what)
         if task and "task" in self.settings.baselines:
-            self._steps(
-                sum(
-                    len(ids) + 1 for text in documents(task, "task") for ids in encode(self.tokenizer, [text])
-                ),
-                "`task`",
-            )
+            lengths = [len(encode(self.tokenizer, [text])[0]) + 1 for text in documents(task, "task")]
+            self._steps(sum(lengths), "`task`")
 
     def _steps(self, tokens: int, what: str) -> int:
+        """Return the steps that train on so many tokens, or refuse if there would be none."""
         settings = self.settings
-        if steps := int(settings.epochs * (tokens // settings.seq_len) / settings.train.batch_size):
+        steps = int(settings.epochs * (tokens // settings.seq_len) / settings.train.batch_size)
+        if steps:
             return steps
         raise InputError(
             f"evaluate: the {tokens:,} tokens of {what} do not fill one batch of {settings.train.batch_size} rows "
@@ -148,9 +148,9 @@ class Evaluator:
             steps = self._steps(budget or rows.tokens, label)
             unit = f"trained-{json_hash([rows.fingerprint, steps, self._recipe(), measured])[:16]}"
             checkpoints = folder.path(unit) / CHECKPOINTS
-            found = folder.result(unit, partial(trained, label, rows, steps, checkpoints))
+            row = folder.result(unit, partial(trained, label, rows, steps, checkpoints))
             shutil.rmtree(checkpoints, ignore_errors=True)
-            return found | {"steps": steps}
+            return row | {"steps": steps}
 
         arms = {"untrained": folder.result(f"untrained-{json_hash(measured)[:16]}", losses) | {"steps": 0}}
         orders = outcome.orders | {
@@ -196,7 +196,9 @@ class Evaluator:
     def _recipe(self) -> Row:
         """The settings that decide a result. The start token shows in the rows."""
         idle = {"device", "micro_batch_size", "activation_checkpointing", "checkpoint_every", "start_token"}
-        return self.settings.train.model_dump(exclude=idle if self._auxiliary else {*idle, "auxiliary_loss"})
+        if not self._auxiliary:
+            idle.add("auxiliary_loss")
+        return self.settings.train.model_dump(exclude=idle)
 
 
 def _epochs(rows: TokenRows, size: int, seed: int) -> Batches:

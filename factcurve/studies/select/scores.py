@@ -67,7 +67,7 @@ def similarity(embed: CachedScore, task: Iterable[str], to: str) -> Callable[[Sh
                 )
 
     def score(shard: Shard) -> np.ndarray:
-        vectors = embed(shard)
+        vectors = embed(shard)  # (documents, width), each of length 1
         return np.max([(vectors @ part.T).max(1) for part in targets], 0)
 
     return score
@@ -75,10 +75,9 @@ def similarity(embed: CachedScore, task: Iterable[str], to: str) -> Callable[[Sh
 
 def perplexity(settings: PerplexitySettings, device: torch.device) -> CachedScore:
     """Of a document's first tokens, after a start token, so that even one token has a perplexity."""
-    tokenizer, model = (
-        resolve_model(settings.model).tokenizer(),
-        resolve_model(settings.model).load().to(device),
-    )
+    source = resolve_model(settings.model)
+    tokenizer = source.tokenizer()
+    model = source.load().to(device)
     start, architecture = start_ids(tokenizer, True), text_config(model)
     context = context_length(architecture)
     length = min(settings.max_tokens, context + 1 - len(start)) if context else settings.max_tokens

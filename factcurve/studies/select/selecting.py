@@ -4,7 +4,6 @@ import csv
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +30,7 @@ class Survey:
     digests: list[str]  # of the shards
     tokens: np.ndarray  # (documents,)
     budget: int
-    found: set[str]  # those of the texts looked for that it holds
+    texts_in_corpus: set[str]  # of those that were looked for
 
 
 @dataclass(frozen=True)
@@ -51,13 +50,13 @@ def open_folder(config: SelectConfig) -> StudyFolder:
 def survey_corpus(config: SelectConfig, tokenizer: Any, look_for: Collection[str] = ()) -> Survey:
     """Read the whole corpus, so that a bad line is found before the slow scoring."""
     count, wanted = scores.token_counts(tokenizer), set(look_for)
-    digests, counts, found = [], [], set()
+    digests, counts, in_corpus = [], [], set()
     for shard in shards(documents(config.corpus, "corpus")):
         digests.append(shard.digest)
         counts.append(count(shard))
-        found |= wanted.intersection(shard.texts)
+        in_corpus |= wanted.intersection(shard.texts)
     tokens = np.concatenate(counts)
-    return Survey(digests, tokens, in_tokens(config.budget, int(tokens.sum()), "budget"), found)
+    return Survey(digests, tokens, in_tokens(config.budget, int(tokens.sum()), "budget"), in_corpus)
 
 
 def in_tokens(budget: float, corpus_tokens: int, setting: str) -> int:
@@ -77,41 +76,40 @@ def select(config: SelectConfig, folder: StudyFolder, survey: Survey) -> Outcome
         for shard in shards(reread(config.corpus, survey.digests)):
             for name, score in scorers.items():
                 parts[name].append(score(shard))
-            bar.update(done := done + len(shard.texts))
-    found = {name: np.concatenate(values).astype(np.float64) for name, values in parts.items()}
+            done += len(shard.texts)
+            bar.update(done)
+    # Each is (documents,).
+    by_score = {name: np.concatenate(values).astype(np.float64) for name, values in parts.items()}
     if any(selection.score == "combined" for selection in config.selections):
-        found["combined"] = combined([found[name] for name in dict.fromkeys(config.combine)])
+        by_score["combined"] = combined([by_score[name] for name in dict.fromkeys(config.combine)])
     orders = {}
     for selection in config.selections:
         # Seeded by what it does, so that a selection is the same whatever its name and its neighbours.
         seed = int(json_hash(selection.model_dump(exclude={"name"}))[:8], 16)
         rng = np.random.default_rng([config.seed, seed])
-        orders[selection.label] = order_of(found[selection.score], selection, rng)
+        orders[selection.label] = order_of(by_score[selection.score], selection, rng)
     chosen = {label: fill(order, survey.tokens, survey.budget) for label, order in orders.items()}
     paths = {label: config.out / SELECTIONS / f"{label}.jsonl" for label in chosen}
     write_corpora(
         reread(config.corpus, survey.digests), {paths[label]: mask for label, mask in chosen.items()}
     )
-    outcome = Outcome(survey, found, orders, chosen, paths)
+    outcome = Outcome(survey, by_score, orders, chosen, paths)
     _write_scores(config.out / SCORES_FILE, outcome)
     return outcome
 
 
 def _scorers(config: SelectConfig) -> dict[str, Callable[[Shard], np.ndarray]]:
     device = choose_device(config.device)
-
-    def similarity() -> Callable[[Shard], np.ndarray]:
+    scorers: dict[str, Callable[[Shard], np.ndarray]] = {}
+    if "entropy" in config.scores:  # first, so that a missing tagger is named before the task is embedded
+        scorers["entropy"] = scores.entropy(config.entropy)
+    if "perplexity" in config.scores:
+        scorers["perplexity"] = scores.perplexity(config.perplexity, device)
+    if "similarity" in config.scores:
         assert config.task
         embed = scores.embeddings(config.similarity, device)
-        return scores.similarity(embed, documents(config.task, "task"), config.similarity.to)
-
-    makers: dict[str, Callable[[], Any]] = {
-        "similarity": similarity,
-        "perplexity": partial(scores.perplexity, config.perplexity, device),
-        "entropy": partial(scores.entropy, config.entropy),
-    }
-    # Backwards, so that a missing tagger is named before the task is embedded.
-    return dict(reversed([(name, makers[name]()) for name in reversed(config.scores)]))
+        scorers["similarity"] = scores.similarity(embed, documents(config.task, "task"), config.similarity.to)
+    return {name: scorers[name] for name in config.scores}
 
 
 def _write_scores(path: Path, outcome: Outcome) -> None:

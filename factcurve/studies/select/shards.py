@@ -105,12 +105,13 @@ def reread(source: Text, digests: list[str]) -> Iterator[str]:
 def write_corpora(texts: Iterable[str], chosen: Mapping[Path, np.ndarray | None]) -> None:
     """In one pass, write each file's documents as JSON Lines. None chooses all."""
     with ExitStack() as stack:
-        files = [
-            (stack.enter_context(open(stack.enter_context(replacing(path)), "w", encoding="utf-8")), mask)
-            for path, mask in chosen.items()
-        ]
+        files = []
+        for path, mask in chosen.items():
+            scratch = stack.enter_context(replacing(path))
+            files.append((stack.enter_context(open(scratch, "w", encoding="utf-8")), mask))
         for number, text in enumerate(texts):
-            if wanting := [file for file, mask in files if mask is None or mask[number]]:
+            wanting = [file for file, mask in files if mask is None or mask[number]]
+            if wanting:
                 line = json.dumps({"document": number, "text": text}) + "\n"
                 for file in wanting:
                     file.write(line)

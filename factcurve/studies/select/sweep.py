@@ -14,7 +14,7 @@ from factcurve.studies.uncertainty import mean_interval
 
 def rows(sweep: Mapping[str, Mapping[int, Row]], survey: Survey) -> list[Row]:
     """Set each arm's losses at each budget against its own at the study's budget, row by row."""
-    found = []
+    table_rows = []
     for arm, points in sweep.items():
         for budget, point in points.items():
             share = budget / int(survey.tokens.sum())
@@ -28,8 +28,8 @@ def rows(sweep: Mapping[str, Mapping[int, Row]], survey: Survey) -> list[Row]:
                     f"{text}_low": low,
                     f"{text}_high": high,
                 }
-            found.append(row)
-    return found
+            table_rows.append(row)
+    return table_rows
 
 
 def _by_arm(points: Sequence[Row]) -> dict[str, list[Row]]:
@@ -42,20 +42,23 @@ def _share(point: Row) -> str:
 
 def findings(points: Sequence[Row], budget: int) -> list[str]:
     sentences = []
-    for arm, own in _by_arm(points).items():
-        best, base = min(own, key=lambda p: p["task_loss"]), next(p for p in own if p["budget"] == budget)
+    for arm, arm_points in _by_arm(points).items():
+        best = min(arm_points, key=lambda p: p["task_loss"])
+        base = next(p for p in arm_points if p["budget"] == budget)
         sides = {
-            "higher": [p for p in own if p["task_low"] > 0],
+            "higher": [p for p in arm_points if p["task_low"] > 0],
             "not clearly different": [
-                p for p in own if p is not base and p["task_low"] <= 0 <= p["task_high"]
+                p for p in arm_points if p is not base and p["task_low"] <= 0 <= p["task_high"]
             ],
-            "lower": [p for p in own if p["task_high"] < 0],
+            "lower": [p for p in arm_points if p["task_high"] < 0],
         }
         parts = [f"{side} at {listed(list(map(_share, ps)), 8)}" for side, ps in sides.items() if ps]
-        sentences.append(
+        sentence = (
             f"{arm} has its lowest task loss, {best['task_loss']:.3f}, at {_share(best)} of the corpus."
-            + f" Against {_share(base)}, the loss is {'; '.join(parts)}." * bool(parts)
         )
+        if parts:
+            sentence += f" Against {_share(base)}, the loss is {'; '.join(parts)}."
+        sentences.append(sentence)
     return sentences
 
 
@@ -81,7 +84,8 @@ def plot(points: Sequence[Row]) -> Plot:
     style, shares = styles(arms), sorted({100 * p["share"] for p in points})
     panels = {
         f"{text.capitalize()} text": [
-            Line(arm, shares, [p[f"{text}_loss"] for p in own], **style[arm]) for arm, own in arms.items()
+            Line(arm, shares, [p[f"{text}_loss"] for p in arm_points], **style[arm])
+            for arm, arm_points in arms.items()
         ]
         for text in HELD_OUT
     }

@@ -12,12 +12,14 @@ import safetensors.torch
 import yaml
 
 from factcurve.studies import load_study
+from factcurve.studies.examples import Example
 from factcurve.studies.memorize import units
 from factcurve.studies.memorize.config import Data, MemorizeConfig
 from factcurve.studies.memorize.data import candidates
 from factcurve.studies.memorize.plan import plan_units
 from factcurve.studies.memorize.stage import StopRule
-from fictional_knowledge import InputError
+from fictional_knowledge import Cloze, InputError, save_facts
+from fictional_knowledge.schema import ProbeEntry, make_fact
 from probes import read_log
 from tests.tiny import WORDS, tiny_model, tiny_tokenizer, words
 
@@ -188,6 +190,22 @@ def test_the_manipulation_probes_follow_from_the_pairs():
             key in edit.prompt
             and edit.answer == re.search(r"to (\w),", edit.prompt)[1] + values[key][1:] != values[key]
         )
+
+
+def test_a_facts_probes_keep_their_aliases_and_chat_probes_are_left_out(tmp_path):
+    entries = [
+        ProbeEntry("memorization", Cloze("Ilo was born in", "Oslo")),
+        ProbeEntry("semantic", Cloze("Ilo's birthplace is", "Oslo"), aliases=("Christiania",)),
+        ProbeEntry("asked", Cloze("Where was Ilo born?", "Oslo"), chat=True),
+        ProbeEntry("reverse", Cloze("Oslo saw the birth of", "Ilo")),
+    ]
+    save_facts([make_fact("Ilo was born in Oslo.", (), entries)], tmp_path / "facts.json")
+    (item,) = candidates(Data(source="facts", path=tmp_path / "facts.json"), 0)
+    assert item.example == Example("Ilo was born in", "Oslo")
+    assert item.probes == (
+        ("semantic", Example("Ilo's birthplace is", "Oslo", ("Christiania",))),
+        ("reverse", Example("Oslo saw the birth of", "Ilo")),
+    )
 
 
 def test_a_date_is_answered_with_the_same_date():
