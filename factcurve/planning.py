@@ -84,7 +84,8 @@ def _pilot_differences(log: ProbeLog, plan: "Plan", window: int) -> list[str]:
     elif tokenizer and tokenizer != tokenizer_hash(plan.splicer.tokenizer):
         differences.append("it has another tokenizer")
 
-    sizes = {"tokens per step": (log.tokens_per_step, train.batch_size * train.seq_len)}
+    sizes: dict[str, tuple[float | None, float]] = {}  # the pilot's, and the run's
+    sizes["tokens per step"] = (log.tokens_per_step, train.batch_size * train.seq_len)
     rates = log.train.get("lr", np.empty(0))
     if np.isfinite(rates).any():
         steps = np.linspace(plan.config.branch_step, train.steps - 1, 1000).round()

@@ -124,9 +124,8 @@ def _show_costs(plan: "Plan") -> None:
         )
     size = f" of {decimal(costs.checkpoint_size)} each" if costs.checkpoint_size else ""
     kept = costs.checkpoints_kept
-    if len(kept) <= 12:
-        listed = format_numbers(kept)
-    else:
+    listed = format_numbers(kept)
+    if len(kept) > 12:
         listed = f"{format_numbers(kept[:3])}, …, {format_numbers(kept[-3:])}"
     say(f"Checkpoints: {costs.checkpoints_saved:,} to save{size}; {len(kept):,} kept, at steps {listed}")
     if costs.passes is not None:

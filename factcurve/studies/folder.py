@@ -115,7 +115,7 @@ class StudyFolder:
         return index["identity"] if begun else {}
 
     def _flatten(self, value: Any, key: str = "") -> dict[str, Any]:
-        """Return the settings that may not change, by dotted key. Sections get an entry too, so that a new one shows."""
+        """Return the settings that may not change, by dotted key. A section has an entry too, so a new one shows."""
         if key in self._free or key.rpartition(".")[2] in self._free:
             return {}
         flat = {}

@@ -23,6 +23,7 @@ def folder(tmp_path_factory):
     return write_run(tmp_path_factory.mktemp("commands")).parent
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_the_demo_runs_from_any_folder_and_ends_with_a_table_and_a_report(folder, tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
     tiny_model(max_position_embeddings=1024).save_pretrained("model")
@@ -78,7 +79,7 @@ def test_recipes_are_copied_but_an_edited_one_is_not_replaced(tmp_path, cli):
 
 @pytest.mark.parametrize(
     "arguments",
-    [["--help"], ["analyze", "tests/fixtures/run-v1/out/log.h5"], ["facts", "check", "data/demo-facts.json"]],
+    [["--help"], ["facts", "check", "data/demo-facts.json"]],
 )
 def test_light_commands_import_no_torch(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "factcurve", *arguments]
@@ -112,15 +113,16 @@ def test_the_manual_names_every_config_key():
     assert [key for key in keys(RunConfig) if not re.search(rf"[`.]{key}[`.]", page)] == []
 
 
-def test_the_module_runs_beside_a_users_own_analysis(tmp_path):
+def test_analyze_runs_beside_a_users_own_analysis_and_imports_no_torch(tmp_path):
     (tmp_path / "analysis.py").write_text("raise SystemExit('the wrong one')")
     (tmp_path / "probes").mkdir()
     log = Path(__file__).parents[1] / "fixtures/run-v1/out"
     paths = os.pathsep.join(
         [str(tmp_path), os.environ.get("PYTHONPATH", "")]
     )  # as DeepSpeed's launcher sets it
-    command = [sys.executable, "-m", "factcurve", "analyze", log, "--json"]
+    command = [sys.executable, "-X", "importtime", "-m", "factcurve", "analyze", log, "--json"]
     done = subprocess.run(
         command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": paths}, capture_output=True, text=True
     )
-    assert done.returncode == 0 and "groups" in done.stdout, done.stderr
+    assert done.returncode == 0 and "groups" in done.stdout, done.stderr[-2000:]
+    assert not re.search(r"\| +torch$", done.stderr, re.MULTILINE)

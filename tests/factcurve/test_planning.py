@@ -1,14 +1,16 @@
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
 from analysis import Settings, analyze, find_thresholds
 from analysis.stats.widths import expected_widths
-from factcurve.planning import analysis_warnings
+from factcurve.planning import analysis_warnings, planned_widths
 from fictional_knowledge import save_facts
 from injection import load_config, run
 from injection.plan import make_plan
 from probes import read_log
+from probes.measures import MEASURES
 from tests.tiny import tiny_facts, write_run
 
 
@@ -56,3 +58,9 @@ def test_plan_foretells_the_analysis_and_the_widths_of_a_run_like_its_pilot(tmp_
     ]:
         refused = cli(*like, "--set=out=new", *(f"--set={change}" for change in changes))
         assert refused.code == 2 and cause in " ".join(refused.err.split())
+
+
+def test_a_run_without_replies_is_promised_no_interval_for_answered(tmp_path):
+    plan = make_plan(load_config(write_run(tmp_path)))
+    widths, warnings = planned_widths(plan, SimpleNamespace(measure=MEASURES["answered"]))
+    assert (widths, len(warnings)) == ([], 1)

@@ -12,6 +12,8 @@ from probes.design_checks import balance_warning
 from tests.logs import assert_same_log
 from tests.tiny import write_run
 
+pytestmark = pytest.mark.usefixtures("no_figures")
+
 
 @pytest.fixture(scope="module")
 def config(tmp_path_factory):
@@ -38,14 +40,12 @@ def test_a_sweep_runs_the_grid_pools_seeds_and_reuses_finished_runs(config, tmp_
     assert_same_log(out / "train.lr=1e-05/seed-1/log.h5", alone)
     assert read_log(first).arms != read_log(first.parents[1] / "seed-0").arms
 
-
-def test_a_finished_sweep_is_compared_in_the_window_that_is_asked_for_now(config, tmp_path, cli):
-    def groups(*command):
-        return cli(*command, "--json").json["groups"]
-
-    sweep = ["sweep", config, "--out", tmp_path, "--seeds", "0-1"]
-    before, after = groups(*sweep), groups(*sweep, "--set", "analysis.window=1")
-    assert before != after == groups("compare", f"base={tmp_path / 'base'}", "--window", 1)
+    # A finished sweep is compared in the window that is asked for now.
+    sweep = ["sweep", config, "--grid", "train.lr=3e-3", "--seeds", "0-1", "--set", "analysis.window=1"]
+    narrow = cli(*sweep, "--json").json["groups"]
+    assert narrow != [group for group in found["groups"] if group["label"] == "train.lr=3e-3"]
+    compared = cli("compare", f"renamed={first.parents[1]}", "--window", 1, "--json").json["groups"]
+    assert [group | {"label": "renamed"} for group in narrow] == compared
 
 
 @pytest.mark.parametrize(

@@ -43,10 +43,8 @@ class AnsweringModel:
 
     def encode(self, examples: Sequence[Example]) -> list[TokenSpan]:
         """Return prompt, answer and end-of-text token, once they are known to fit the model."""
-        if self.seq2seq:
-            spans = encode_pairs(self.tokenizer, examples)
-        else:
-            spans = encode_examples(self.tokenizer, examples)
+        encode = encode_pairs if self.seq2seq else encode_examples
+        spans = encode(self.tokenizer, examples)
         check_fit(spans, [f"the example {e.prompt!r:.80}" for e in examples], text_config(self.inner))
         return spans
 

@@ -142,10 +142,7 @@ def _fit_encoder(
             encoded = encoder.upstream_side(method, upstream, examples)
             scores = _trained_scores(method, encoder, encoded, upstream, fixes[error], prior, examples)
             signed = scores * scores.new_tensor(2.0 * truth[error, examples] - 1)
-            if method == "representation":
-                losses = functional.softplus(-signed)  # logistic loss
-            else:
-                losses = (1 - signed).relu()  # hinge loss, with a margin of 1
+            losses = _pair_losses(method, signed)
             (losses @ scores.new_tensor(weights) / _ERRORS_A_STEP).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -155,6 +152,13 @@ def _fit_encoder(
             if f1 > best_f1:
                 best, best_f1 = deepcopy(encoder), f1
     return best
+
+
+def _pair_losses(method: Method, signed: torch.Tensor) -> torch.Tensor:
+    """`signed` is (pairs,) scores, positive where they are on the right side."""
+    if method == "representation":
+        return functional.softplus(-signed)  # logistic loss
+    return (1 - signed).relu()  # hinge loss, with a margin of 1
 
 
 def balanced_pairs(

@@ -26,7 +26,9 @@ def law_report(
     law: str, table: RunTable, source: Path, delta: float, resamples: int, seed: int, budget: Budget | None
 ) -> Report:
     fit = fit_law(law, table.runs, delta, resamples, seed)
-    summary = fit_object(fit) | {"columns": table.columns, "warnings": table.warnings + fit.warnings}
+    summary: Row = fit_object(fit)
+    summary["columns"] = table.columns
+    summary["warnings"] = table.warnings + fit.warnings
     if budget:
         summary["smallest_p"] = smallest_p(fit, *budget)
     if law == "rival":

@@ -177,7 +177,7 @@ def _u_curves_chart(runs: Sequence[Run]) -> Chart:
     names = {run.row["model"]: Path(run.row["model"]).name for run in runs}
     if len(set(names.values())) < len(names):  # such as a/final and b/final, which must not share a panel
         names = {model: model for model in names}
-    panels = defaultdict(list)
+    panels: dict[str, list[Line]] = defaultdict(list)
     for run in runs:
         row, method = run.row, _method(run.row)
         steps, losses = zip(*run.curve[1:], strict=True)  # the start would dwarf the turn

@@ -148,10 +148,8 @@ def _add_rows(
         ]
 
     # Samples are kept, since another device would round its way to other ones.
-    if needed and mixing.text.source == "model":
-        text = folder.result(f"text-{needed}", make_text)
-    else:
-        text = make_text()
+    is_sampled = needed and mixing.text.source == "model"
+    text = folder.result(f"text-{needed}", make_text) if is_sampled else make_text()
     for unit in units:
         word_rows = share_of(len(unit.items), unit.treatment.random_words)
         if word_rows:

@@ -262,9 +262,8 @@ def _retention_chart(methods: list[Row]) -> Chart | None:
 
 def _curves_chart(methods: list[Row], curves: dict[str, Curve]) -> Chart:
     style = styles(curves)
-    for name, dash in zip(
-        style, cycle(("-", "--", ":", "-."))
-    ):  # with many methods, colours alone are too alike
+    dashes = cycle(("-", "--", ":", "-."))  # with many methods, colours alone are too alike
+    for name, dash in zip(style, dashes, strict=False):
         style[name]["dash"] = dash
     first_stages: dict[str, Line] = {}  # by unit
     later_stages = []

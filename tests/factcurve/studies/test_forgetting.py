@@ -216,6 +216,7 @@ def test_the_shipped_recipe_loads():
     assert {0, 0.01} <= {cell.p for cell in config.cells()} and any(cell.anchor for cell in config.cells())
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_the_models_conventions_are_followed_unless_the_study_began_without_them(study, tmp_path):
     routed = {
         "num_experts": 4,

@@ -62,13 +62,16 @@ def test_planted_coefficients_come_back(cli, tmp_path, law):
         assert rival["verdict"] == "better" and rival["cross_validated_mre"] < 1e-5 < main["mre"]
 
 
-def test_the_laws_are_compared_on_runs_left_out_and_the_rival_is_also_given_the_base_loss():
+def test_the_laws_are_compared_on_runs_left_out_and_the_rival_is_also_given_the_base_loss(monkeypatch):
+    every_start = Rival.starts
+    monkeypatch.setattr(Rival, "starts", lambda law, runs: list(every_start(law, runs))[::13])
     runs = grid("forgetting", SIZES[::3], TOKENS[::3], FRACTIONS[:3], noise=1e-4)
     main, rival, from_base = compare_laws(runs, 1e-3, 0)
     errors = np.zeros((2, len(runs)))
     for (number, law), out in itertools.product(enumerate((Forgetting(runs), Rival(runs))), range(len(runs))):
         rest = np.arange(len(runs)) != out
-        theta = best_fit(law, runs[rest], 1e-3, list(law.starts(runs))[::13])[0]
+        starts = list(law.starts(runs))
+        theta = best_fit(law, runs[rest], 1e-3, [starts[0], starts[len(starts) // 2], starts[-1]])[0]
         errors[number, out] = abs(law.predict(theta, runs)[out] / runs.loss[out] - 1)
     assert [main["cross_validated_mre"], rival["cross_validated_mre"]] == pytest.approx(
         errors.mean(1), rel=1e-2
