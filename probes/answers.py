@@ -1,4 +1,4 @@
-"""Whether a reply gives a probe's answer."""
+"""Whether a reply gives an answer: `gives_answer` for probes, and the stricter `is_exact_match` for the studies."""
 
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -57,6 +57,32 @@ def gives_answer(reply: str, answers: Iterable[str], cut: bool = False) -> bool:
             return True
         if spelled and not expected and text.startswith(spelled):  # symbols alone, such as "+" or an emoji
             return True
+    return False
+
+
+def is_exact_match(reply: str, answers: Iterable[str], ended: bool, whole: bool = True) -> bool | None:
+    """Whether the reply, stripped and lower-cased, is an answer. None if it has not `ended` and still may be.
+
+    This is the exact match of Chen et al. (arXiv 2411.07175), so it keeps the punctuation and articles that
+    `gives_answer` drops, and a reply that goes on after the answer is wrong. Stored studies hash the examples
+    that it chose. A line break ends a reply unless an answer has one. Without `whole`, the reply need only start
+    with the answer, which suits a model that was never taught to stop.
+    """
+    accepted = {answer.strip().lower() for answer in answers}
+    text = reply.lstrip().lower()
+    if "\n" in text and not any("\n" in answer for answer in accepted):
+        text, ended = text.partition("\n")[0], True
+    if not ended:
+        text = text.rstrip("\ufffd")  # a character's bytes may span tokens
+    if not whole:
+        for answer in accepted:
+            rest = text[len(answer) :]
+            if text.startswith(answer) and rest and not rest[0].isalnum():
+                return True
+    if ended:
+        return text.strip() in accepted
+    if any(answer.casefold().startswith(text.rstrip().casefold()) for answer in accepted):
+        return None
     return False
 
 
