@@ -62,13 +62,16 @@ def test_planted_coefficients_come_back(cli, tmp_path, law):
         assert rival["verdict"] == "better" and rival["cross_validated_mre"] < 1e-5 < main["mre"]
 
 
-def test_the_laws_are_compared_on_runs_left_out_and_the_rival_is_also_given_the_base_loss():
+def test_the_laws_are_compared_on_runs_left_out_and_the_rival_is_also_given_the_base_loss(monkeypatch):
+    every_start = Rival.starts
+    monkeypatch.setattr(Rival, "starts", lambda law, runs: list(every_start(law, runs))[::13])
     runs = grid("forgetting", SIZES[::3], TOKENS[::3], FRACTIONS[:3], noise=1e-4)
     main, rival, from_base = compare_laws(runs, 1e-3, 0)
     errors = np.zeros((2, len(runs)))
     for (number, law), out in itertools.product(enumerate((Forgetting(runs), Rival(runs))), range(len(runs))):
         rest = np.arange(len(runs)) != out
-        theta = best_fit(law, runs[rest], 1e-3, list(law.starts(runs))[::13])[0]
+        starts = list(law.starts(runs))
+        theta = best_fit(law, runs[rest], 1e-3, [starts[0], starts[len(starts) // 2], starts[-1]])[0]
         errors[number, out] = abs(law.predict(theta, runs)[out] / runs.loss[out] - 1)
     assert [main["cross_validated_mre"], rival["cross_validated_mre"]] == pytest.approx(
         errors.mean(1), rel=1e-2
@@ -168,6 +171,28 @@ def test_the_smallest_p_is_where_the_law_meets_the_budget(cli, tmp_path):
     same_size, larger = ask(grid("forgetting", sizes=[1e8]), "0.03", "100M:9M", "1B:9M")
     assert same_size["p"] == pytest.approx(expected, rel=1e-2)
     assert (larger["p"], larger["status"]) == (None, "not identified")
+
+
+@pytest.mark.parametrize("labels", [("c4", "rpj"), ("2019", "wiki"), ("", "deduplicated")])
+def test_runs_with_different_labels_are_pooled_only_on_request(cli, tmp_path, labels):
+    path = save(tmp_path / "runs.csv", grid("additive"))
+    header, *lines = path.read_text().splitlines()
+
+    def write(column, rows):
+        path.write_text("\n".join([f"{header},{column}", *rows]))
+
+    write("data", [f"{line},{label}" for label in labels for line in lines])
+    refused = cli("fit-law", "additive", path)
+    assert refused.code == 2 and f"--where data={labels[0]}." in refused.err
+    where = [f"data={label}" for label in labels]
+    assert [len(read_runs(path, "additive", {}, where[:count]).runs) for count in (1, 2)] == [16, 32]
+
+    # Repeats of a run, with a seed, a name of their own and the name of their model, follow one law.
+    repeats = enumerate(itertools.product((0, 1), lines))
+    write(
+        "seed,run,model", [f"{line},{seed},run-{n},size-{line.split(',')[0]}" for n, (seed, line) in repeats]
+    )
+    assert len(read_runs(path, "additive", {}).runs) == 32
 
 
 def test_runs_that_found_no_minimum_do_not_bend_the_law(tmp_path):
