@@ -68,7 +68,7 @@ def measure(folder: Path, megabytes: int) -> dict[str, float]:
     write_inputs(folder, max(10, megabytes * 10**6 // STEP_BYTES))
     flush_to_disk(folder / "corpus.npy")
     started = time.perf_counter()
-    plan = make_plan(load_config(folder / "run.yaml"))
+    plan = make_plan(load_config(folder / "run.yaml"), size_model=False)
     checks = time.perf_counter() - started
 
     copies, splices = [], []
@@ -109,11 +109,8 @@ def main() -> None:
     print("| " + " | ".join(rows[0]) + " |")
     print("| --- " * len(rows[0]) + "|")
     for row in rows:
-        print(
-            "| "
-            + " | ".join(f"{value:.0f}" if value >= 100 else f"{value:.2f}" for value in row.values())
-            + " |"
-        )
+        cells = [f"{value:.0f}" if value >= 100 else f"{value:.2f}" for value in row.values()]
+        print("| " + " | ".join(cells) + " |")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import torch
 
 from injection import evaluation
 from injection.corpus.files import Corpus
-from injection.corpus.sampled import SampledCorpus
+from injection.corpus.sampled import SampledCorpus, first_token_of_rows
 from injection.models import resolve_model
 from injection.plan import Plan
 from injection.pretrained import weights_hash
@@ -16,7 +16,6 @@ from injection.training.engine import OptimizerState, TorchEngine
 from injection.training.launch import make_engine
 from injection.training.loop import own_rows, warm_moments
 from probes.log.notices import Notice
-from probes.scoring.spans import start_ids
 
 
 @dataclass
@@ -41,7 +40,8 @@ class Assembly:
 
     def prepare_optimizer(self, saved: OptimizerState | None = None) -> None:
         """Load a checkpoint, or else give Adam the moments that a run starts with."""
-        if state := saved or self._imported:
+        state = saved or self._imported
+        if state:
             self.engine.restore(state)
         else:
             warm_moments(self.engine, self.batch, self.plan.config.seed)
@@ -52,17 +52,18 @@ def assemble(plan: Plan, device: torch.device, model: Any = None, weights: str |
     """A caller that has loaded the model and hashed its `weights` can pass both."""
     config, tokenizer = plan.config, plan.splicer.tokenizer
     source = resolve_model(config.model)
-    model = source.load() if model is None else model
+    if model is None:
+        model = source.load()
     weights = weights or weights_hash(model)
-    first = [*start_ids(tokenizer, config.train.start_token), tokenizer.eos_token_id][0]  # of a sampled row
-    corpus = plan.corpus or SampledCorpus(config, model.to(device), weights, first)
+    first_token = first_token_of_rows(config, tokenizer)
+    corpus = plan.corpus or SampledCorpus(config, model.to(device), weights, first_token)
     notices = plan.notices
     if isinstance(corpus, SampledCorpus):
         notices = notices + corpus.warnings
     hashes = {"weights": weights, "corpus": corpus.fingerprint}
     held_out = plan.held_out
     if config.eval and held_out is None:
-        held_out = evaluation.sampled_rows(config, model.to(device), weights, first)
+        held_out = evaluation.sampled_rows(config, model.to(device), weights, first_token)
     if held_out is not None:
         hashes["eval"] = evaluation.rows_hash(held_out)
     imported, no_decay = source.pretraining_state()

@@ -5,7 +5,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -20,15 +20,14 @@ from pydantic import (
 
 from factcurve_core.settings import ConfigSection, LocalPath, PathOrHubId, validate
 from fictional_knowledge.dataset import load_facts, save_facts, with_watched
-from fictional_knowledge.schema import Fact, facts_hash
+from fictional_knowledge.schema import Fact, check_versions, facts_hash
 from injection.corpus.documents import TextUnit
 from injection.model_folders import is_olmo_checkpoint
-from injection.schedule import ArmConfig, Schedule, shuffle_facts
+from injection.schedule import NEVER_DEALT, ArmConfig, Schedule, format_numbers, shuffle_facts
 from probes.measures import LOGPROB, MEASURES
 
 MAX_BATCH_TOKENS = 2**30
 MAX_EVAL_TOKENS = 2**22
-MAX_SAMPLED_TOKENS = 2**32
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
@@ -52,12 +51,12 @@ class FactsConfig(ConfigSection):
     split: str = "train"
     columns: dict[str, str] = Field(default_factory=dict)
     watch: Annotated[list[LocalPath], one_or_many] = Field(default_factory=list)
-    _objects: tuple[Fact, ...] = PrivateAttr(
-        ()
-    )  # facts from Python, for which `path` is where they are saved
+    # Facts that were given as Python objects. `path` is then where the run saves them.
+    _objects: tuple[Fact, ...] = PrivateAttr(())
 
     def with_objects(self, facts: Sequence[Fact], folder: Path) -> Self:
         """Use these facts. Their file is named by their hash, so that it replaces no other."""
+        check_versions(facts, "the config's `facts`")
         path = folder / f"facts-{facts_hash(facts)[:12]}.json"
         changed = self.model_copy(update={"path": str(path), "columns": {}})
         changed._objects = tuple(facts)
@@ -101,9 +100,8 @@ class CorpusConfig(ConfigSection):
     def _check_source(self) -> Self:
         if self.source == "model":
             given = self.model_dump(include=set(CorpusConfig.model_fields), exclude_defaults=True)
-            unused = [
-                key for key in given if key not in ("source", "seed", "repeat", "start_row", "first_step")
-            ]
+            allowed = ("source", "seed", "repeat", "start_row", "first_step")
+            unused = [key for key in given if key not in allowed]
             if unused:
                 raise ValueError(f"`source: model` samples its own text, so it takes no `{unused[0]}`")
         elif not self.path:
@@ -122,7 +120,8 @@ class EvalConfig(CorpusConfig):
     @model_validator(mode="after")
     def _check_order(self) -> Self:
         ordering = {"repeat", "order", "indices", "epoch", "start_step", "first_step"}
-        if given := self.model_dump(include=ordering, exclude_defaults=True):
+        given = self.model_dump(include=ordering, exclude_defaults=True)
+        if given:
             raise ValueError(f"held-out rows are read once, in file order, so `{min(given)}` does not apply")
         return self
 
@@ -152,7 +151,9 @@ class LrSchedule(ConfigSection):
         if self.name == "constant" or self.total_steps is None:
             return 1.0
         done = min(1.0, (update - self.warmup_steps) / (self.total_steps - self.warmup_steps))
-        left = 1 - done if self.name == "linear" else (1 + math.cos(math.pi * done)) / 2
+        left = 1 - done  # of the way down from the peak rate
+        if self.name == "cosine":
+            left = (1 + math.cos(math.pi * done)) / 2
         return self.final_ratio + (1 - self.final_ratio) * left
 
 
@@ -243,21 +244,34 @@ class RunConfig(ConfigSection):
     @property
     def arms(self) -> list[ArmConfig]:
         """The schedule as it is run: with `assign: random`, its facts are dealt to the arms by the seed."""
-        dealt = self.assign == "random"
-        arms = shuffle_facts(self.schedule, self.seed, self.assign_block) if dealt else self.schedule
-        return [
-            arm.model_copy(update={"seed": self.seed}) if arm.within and arm.seed is None else arm
-            for arm in arms
-        ]
+        schedule = self.schedule
+        if self.assign == "random":
+            schedule = shuffle_facts(schedule, self.seed, self.assign_block)
+        arms = []
+        for arm in schedule:
+            if arm.within and arm.seed is None:
+                arm = arm.model_copy(update={"seed": self.seed})
+            arms.append(arm)
+        return arms
+
+    def as_stored(self) -> dict[str, Any]:
+        """Return the settings as JSON values that `load_config` reads back, with fact numbers as ranges."""
+        stored = self.model_dump(mode="json")
+        for arm in stored["schedule"]:
+            arm["facts"] = format_numbers(arm["facts"])
+        return stored
 
     @model_validator(mode="after")
     def _check_blocks(self) -> Self:
+        if self.assign != "random":
+            return self
         size = self.assign_block
-        for position, arm in enumerate(self.schedule if self.assign == "random" else ()):
-            counts = Counter(
-                fact // size for fact in set(arm.facts) if arm.regime not in ("watch", "trained")
-            )
-            if partial := [block * size for block, count in counts.items() if count < size]:
+        for position, arm in enumerate(self.schedule):
+            if arm.regime in NEVER_DEALT:
+                continue
+            counts = Counter(fact // size for fact in set(arm.facts))
+            partial = [block * size for block, count in counts.items() if count < size]
+            if partial:
                 raise ValueError(
                     f"assign_block deals {size} facts together, but schedule.{position} has only some of "
                     f"{min(partial)}-{min(partial) + size - 1}. Make each arm of whole blocks."
@@ -272,12 +286,6 @@ class RunConfig(ConfigSection):
             raise ValueError(
                 f"train.batch_size × train.seq_len is past the limit of {MAX_BATCH_TOKENS:,} tokens. "
                 "batch_size counts rows, not tokens."
-            )
-        sampled_steps = train.warm_moments + train.steps - self.branch_step
-        if self.corpus.source == "model" and sampled_steps * batch_tokens > MAX_SAMPLED_TOKENS:
-            raise ValueError(
-                f"the run needs {sampled_steps * batch_tokens:,} tokens, past the limit of {MAX_SAMPLED_TOKENS:,} "
-                "for `corpus.source: model`. Shorten the run, or give a corpus.path."
             )
         if self.eval and (self.eval.rows or 1) * train.seq_len > MAX_EVAL_TOKENS:
             raise ValueError(

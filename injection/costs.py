@@ -93,22 +93,13 @@ def repeated_corpus_warning(passes: float | None) -> Notice | None:
 def estimate_costs(
     config: RunConfig, architecture: Any, log_size: int, passes: float | None, ranks: int | None = None
 ) -> Costs:
-    """`log_size` is that of the finished log. `ranks` defaults to the launcher's, or to the GPUs here."""
+    """`log_size` is that of the finished log. `ranks` defaults to the launcher's, or to the GPUs here.
+
+    If `architecture` is None, the sizes that depend on the model are left out.
+    """
     train, ranks = config.train, _ranks(config, ranks)
     gpu = train.device == "cuda" or (train.device == "auto" and torch.cuda.is_available())
-    parameters: int | None
-    memory: Memory | None
-    try:
-        model = empty_model(architecture)
-        parameters, memory = count_parameters(model), device_memory(config, model, ranks, gpu)
-    except InputError:
-        raise
-    except (
-        ValueError,
-        AttributeError,
-        RuntimeError,
-    ):  # a text part that cannot be built alone, or unlike layers
-        parameters = memory = None
+    parameters, memory = _model_sizes(config, architecture, ranks, gpu)
     size = _CHECKPOINT_BYTES * (parameters or 0)
 
     present = [step for step in checkpoint_steps(config.out / CHECKPOINTS) if step <= train.steps]
@@ -141,6 +132,21 @@ def estimate_costs(
         disks=_disks(config.out, uses, len(present) * size + logged, _sampled_bytes(config)),
         passes=passes,
     )
+
+
+def _model_sizes(
+    config: RunConfig, architecture: Any, ranks: int, gpu: bool
+) -> tuple[int | None, Memory | None]:
+    """Return the count of parameters and one rank's memory, where the architecture gives them."""
+    if architecture is None:
+        return None, None
+    try:
+        model = empty_model(architecture)
+        return count_parameters(model), device_memory(config, model, ranks, gpu)
+    except InputError:
+        raise
+    except (ValueError, AttributeError, RuntimeError):
+        return None, None  # a text part that cannot be built alone, or unlike layers
 
 
 def _ranks(config: RunConfig, asked: int | None) -> int:

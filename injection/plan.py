@@ -71,10 +71,11 @@ class Plan:
         return self.splicer.splice_batch(self.corpus.read(step, range(train.batch_size)), step)
 
 
-def make_plan(config: RunConfig, ranks: int | None = None) -> Plan:
+def make_plan(config: RunConfig, ranks: int | None = None, *, size_model: bool = True) -> Plan:
     """Check the facts, schedule, tokenizer and corpus against each other, cheapest first.
 
     `ranks` is the number of processes to reckon the memory for; by default the launcher's, or one a GPU.
+    Without `size_model`, the costs leave out the model, whose classes take seconds to import.
     """
     facts = config.facts.load()
     source = resolve_model(config.model)
@@ -109,7 +110,8 @@ def make_plan(config: RunConfig, ranks: int | None = None) -> Plan:
     log_size = rows * _row_bytes(config, texts, len(scored)) + 40 * (config.train.steps + len(injections))
     stretches = corpus_stretches(config, corpus)
     passes = most_passes(stretches, config.train.steps)
-    costs = estimate_costs(config, architecture, log_size, passes if corpus else None, ranks)
+    sized = architecture if size_model else None
+    costs = estimate_costs(config, sized, log_size, passes if corpus else None, ranks)
     found = [
         *text_warnings(texts, splicer.arms),
         *_design_warnings(config, splicer, scored),

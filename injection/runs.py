@@ -150,9 +150,6 @@ def _open_log(writer: LogWriter, plan: Plan, meta: dict[str, Any], position: res
 
 def _describe(parts: Assembly, identity: dict[str, Any]) -> dict[str, Any]:
     config, device = parts.plan.config, parts.engine.device
-    resolved = config.model_dump(mode="json")  # in a form that `factcurve run` reads back
-    for arm in resolved["schedule"]:
-        arm["facts"] = format_numbers(arm["facts"])
     return {
         "model": config.model.name,
         "revision": config.model.revision,
@@ -160,7 +157,7 @@ def _describe(parts: Assembly, identity: dict[str, Any]) -> dict[str, Any]:
         "first_step": config.train.start_step,
         "moments": parts.moments,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-        "config": resolved,
+        "config": config.as_stored(),
         "hashes": parts.hashes | {"corpus_content": parts.corpus.content},
         "identity": identity,
         "corpus_stretches": parts.plan.corpus_stretches,

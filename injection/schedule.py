@@ -18,6 +18,8 @@ from probes.log.types import REGIMES, Arm, Injection, Regime
 MAX_FACTS = 1_000_000
 MAX_INJECTIONS = 5_000_000
 NEVER_INJECTED = tuple(name for name, regime in REGIMES.items() if not regime.injected)
+# `assign: random` leaves these where they are. The user's own data decides which facts are trained.
+NEVER_DEALT = ("watch", "trained")
 
 
 def _fact_ranges(value: Any) -> Iterator[range]:
@@ -159,10 +161,9 @@ Schedule = Annotated[list[ArmConfig], BeforeValidator(_few_facts_in_all)]
 def shuffle_facts(schedule: Sequence[ArmConfig], seed: int, block: int = 1) -> list[ArmConfig]:
     """Permute the scheduled facts over all the arms' places, so that no arm is confounded with its facts.
 
-    Facts 0 to `block` - 1 move together, and so on. Each arm must be made of whole blocks. Watched facts
-    stay where they are, and so do trained ones, since the user's data decides which those are.
+    Facts 0 to `block` - 1 move together, and so on. Each arm must be made of whole blocks.
     """
-    dealt = [arm for arm in schedule if arm.regime not in ("watch", "trained")]
+    dealt = [arm for arm in schedule if arm.regime not in NEVER_DEALT]
     blocks = sorted({fact // block for arm in dealt for fact in arm.facts})
     shuffled = sorted(blocks, key=lambda number: hash_numbers(seed, number))
     swap = {

@@ -11,10 +11,10 @@ import torch
 
 from factcurve_core.errors import InputError
 from factcurve_core.hashes import json_hash
-from fictional_knowledge.schema import Fact
+from fictional_knowledge.schema import Fact, check_versions
 from injection.config import RunConfig
 from injection.folder import earlier_folder, stored_meta
-from injection.schedule import ArmConfig, as_schedule, expand_schedule, hash_numbers
+from injection.schedule import NEVER_DEALT, ArmConfig, as_schedule, expand_schedule, hash_numbers
 from injection.training.batch import Batch
 from probes.log.types import Injection
 from probes.scoring.spans import encode, start_ids
@@ -54,6 +54,7 @@ class Splicer:
     ) -> None:
         if tokenizer.eos_token_id is None:
             raise InputError("the tokenizer has no end-of-text token. Set its `eos_token`.")
+        check_versions(facts, "the Splicer's `facts`")
         self.facts, self.tokenizer, self.batch_size, self.seq_len = facts, tokenizer, batch_size, seq_len
         self.schedule = as_schedule(schedule)
         self.arms, self._planned = expand_schedule(self.schedule, len(facts), facts)
@@ -231,7 +232,7 @@ class Splicer:
 
 def run_splicer(config: RunConfig, facts: Sequence[Fact], tokenizer: Any) -> Splicer:
     if config.assign == "random":
-        dealt = {fact for arm in config.schedule if arm.regime != "watch" for fact in arm.facts}
+        dealt = {fact for arm in config.schedule if arm.regime not in NEVER_DEALT for fact in arm.facts}
         paired = [n for n, fact in enumerate(facts) if n in dealt and fact.replaces in dealt]
         if paired:
             raise InputError(

@@ -18,6 +18,7 @@ from transformers.cache_utils import DynamicLayer
 
 from factcurve_core import collectives
 from factcurve_core.cache import cached, holds_array
+from factcurve_core.errors import InputError
 from factcurve_core.hashes import json_hash
 from factcurve_core.progress import track
 from injection.config import RunConfig
@@ -26,9 +27,19 @@ from probes.log.notices import Notice
 from probes.scoring import kernels
 from probes.scoring.forward import inference
 from probes.scoring.head import Head, device_of, find_head, replaced_forward
+from probes.scoring.spans import start_ids
 
 logger = logging.getLogger("factcurve")
-_TILE = 2048
+MAX_SAMPLED_TOKENS = 2**32
+_TILE = 2048  # vocabulary entries whose logits are computed at a time
+
+
+def first_token_of_rows(config: RunConfig, tokenizer: Any) -> int:
+    """Return the token that every sampled row begins with: the start token if there is one, else end-of-text."""
+    start = start_ids(tokenizer, config.train.start_token)
+    if start:
+        return start[0]
+    return tokenizer.eos_token_id
 
 
 class SampledCorpus:
@@ -37,17 +48,17 @@ class SampledCorpus:
     def __init__(self, config: RunConfig, model: nn.Module, weights_hash: str, first_token: int) -> None:
         train = config.train
         self._batch_size = train.batch_size
-        self._block_rows = size = min(128, max(8, 2**15 // train.seq_len))
+        size = min(128, max(8, 2**15 // train.seq_len))  # rows are sampled and cached in blocks of this many
+        self._block_rows = size
         key = json_hash([weights_hash, train.seq_len, config.corpus_seed, first_token])[:32]
 
         def build(block: int, path: Path) -> None:
             rows = range(block * size, (block + 1) * size)
             streams = (np.random.default_rng([config.corpus_seed, int(row < 0), abs(row)]) for row in rows)
             draws = np.stack([stream.random((train.seq_len - 1, 2)) for stream in streams])
+            ids = sample_rows(model, first_token, torch.from_numpy(draws))  # (size, seq_len)
             buffer = io.BytesIO()
-            np.save(
-                buffer, sample_rows(model, first_token, torch.from_numpy(draws)).numpy().astype(np.uint32)
-            )
+            np.save(buffer, ids.numpy().astype(np.uint32))
             path.write_bytes(buffer.getvalue())
 
         def block_file(block: int) -> Path:
@@ -55,8 +66,16 @@ class SampledCorpus:
 
         start, first_step = config.corpus.start_row or 0, config.corpus.first_step
         self._row_of_step_0 = start - first_step * train.batch_size
-        first_row = start - (0 if first_step else train.warm_moments * train.batch_size)
+        first_row = start
+        if not first_step:
+            first_row -= train.warm_moments * train.batch_size  # the steps that warm Adam come before step 0
         end_row = max(start + 1, self._row_of_step_0 + train.steps * train.batch_size)
+        tokens = (end_row - first_row) * train.seq_len
+        if tokens > MAX_SAMPLED_TOKENS:
+            raise InputError(
+                f"the run needs {tokens:,} tokens, past the limit of {MAX_SAMPLED_TOKENS:,} "
+                "for `corpus.source: model`. Shorten the run, or give a corpus.path."
+            )
         blocks = range(first_row // size, -(-end_row // size))
         for block in track(blocks[collectives.rank() :: collectives.world_size()], "Sampling the corpus"):
             block_file(block)
@@ -70,6 +89,7 @@ class SampledCorpus:
             self.warnings.append(Notice("degenerate-corpus", text))
             logger.warning(text)
         self.content = weights_hash  # every seed draws from the same distribution
+        # The sampled ids count too, since another device or library may round its way to other rows.
         self.fingerprint = hashlib.sha256(f"{key}{start or ''}".encode() + first.read_bytes()).hexdigest()
 
     def read(self, step: int, rows: range) -> Batch:
@@ -88,8 +108,8 @@ def sample_rows(model: nn.Module, first_token: int, draws: torch.Tensor) -> torc
     Some checkpoints (pythia-14m at step3000) would answer a leading end-of-text token with a whole row of them.
     """
     device, head = device_of(model), find_head(model)
-    tokens = [torch.full((len(draws), 1), first_token, device=device)]
-    state: dict[str, Any] = {}
+    tokens = [torch.full((len(draws), 1), first_token, device=device)]  # the columns so far, each (rows, 1)
+    state: dict[str, Any] = {}  # the key-value cache, under this model's name for it
     with inference(model):
         for draw in draws.to(device).unbind(1):
             fed = tokens[-1] if state else torch.cat(tokens, 1)

@@ -18,25 +18,21 @@ from fictional_knowledge.columns import to_record
 from fictional_knowledge.schema import facts_hash
 from injection.config import RunConfig
 from injection.corpus.files import Corpus, FileCorpus
-from injection.corpus.sampled import SampledCorpus
+from injection.corpus.sampled import SampledCorpus, first_token_of_rows
 from injection.logger import package_versions
 from injection.models import resolve_model
 from injection.plan import Plan, make_plan
 from injection.pretrained import choose_device, tokenizer_hash, weights_hash
-from injection.schedule import format_numbers, known_copies
+from injection.schedule import known_copies
 from injection.splicing import formats
 from injection.splicing.manifest import MANIFEST, Manifest, Order, StoredWarning, Tokenizer, write_manifest
 from injection.splicing.order import ReadingOrder, reading_order
 from probes.log.notices import Notice
-from probes.scoring.spans import start_ids
 
 logger = logging.getLogger("factcurve")
 FLAT, INDEX, PARQUET = "tokens.bin", "tokens.idx", "tokens.parquet"
-_ABOUT_OUR_LOOP = (
-    "unlike-pretraining",
-    "eval-not-held-out",
-    "scoring-precision",
-)  # warnings that do not apply
+# The codes of warnings that do not apply to another trainer.
+_ABOUT_OUR_LOOP = ("unlike-pretraining", "eval-not-held-out", "scoring-precision")
 _BLOCK_TOKENS = 2**20  # read and written at a time, unless one batch is larger
 
 
@@ -50,7 +46,7 @@ def splice(
             "branch: another trainer cannot go on with a run's log. Export the checkpoint with `factcurve export`, "
             "and splice a config that names it as its model."
         )
-    plan = make_plan(config)
+    plan = make_plan(config, size_model=False)
     if plan.corpus and plan.corpus.masked:
         raise InputError(
             "corpus: rows of `messages` train on the assistant's turns only, and a file of token ids cannot say "
@@ -59,7 +55,9 @@ def splice(
     train = config.train
     rows = train.steps * train.batch_size
     documents = len(formats.document_lengths(rows, train.seq_len))
-    reading = reading_order(order, config.corpus_seed if seed is None else seed, rows, documents)
+    if seed is None:
+        seed = config.corpus_seed
+    reading = reading_order(order, seed, rows, documents)
     for warning in _warnings_about_rows(plan):
         logger.warning(warning)
     return write_rows(plan, out, reading, parquet)
@@ -106,7 +104,7 @@ def write_rows(plan: Plan, out: Path, order: ReadingOrder, parquet: bool = False
             save_steps=steps_to_save(plan),
             warnings=[StoredWarning(code=n.code, text=str(n), groups=list(n.groups)) for n in notices],
             versions=package_versions(),
-            config=_stored_config(config),
+            config=config.as_stored(),
             arms=splicer.arms,
             injections=plan.injections,
             facts=[to_record(fact) for fact in splicer.facts],
@@ -166,15 +164,10 @@ def _sampled_corpus(plan: Plan) -> SampledCorpus:
     config, tokenizer = plan.config, plan.splicer.tokenizer
     model = resolve_model(config.model).load()
     weights = weights_hash(model)
-    first_token = [*start_ids(tokenizer, config.train.start_token), tokenizer.eos_token_id][0]
+    first_token = first_token_of_rows(config, tokenizer)
+    # Only our own loop trains on the rows that warm Adam's moments, so they are not sampled.
+    config = config.model_copy(update={"train": config.train.model_copy(update={"warm_moments": 0})})
     return SampledCorpus(config, model.to(choose_device(config.train.device)), weights, first_token)
-
-
-def _stored_config(config: RunConfig) -> dict:
-    stored = config.model_dump(mode="json")
-    for arm in stored["schedule"]:
-        arm["facts"] = format_numbers(arm["facts"])
-    return stored
 
 
 def _check_folder(out: Path) -> None:

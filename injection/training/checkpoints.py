@@ -70,8 +70,7 @@ def save_checkpoint(
     """
 
     def prepare() -> Path:
-        for leftover in folder.glob("*.partial"):
-            shutil.rmtree(leftover, ignore_errors=True)
+        remove_partial(folder)
         path = _unused_path(folder)
         path.mkdir(parents=True)
         return path
@@ -97,6 +96,12 @@ def save_checkpoint(
     except OSError:
         shutil.rmtree(scratch, ignore_errors=True)  # on a full disk, give the space back
         raise
+
+
+def remove_partial(folder: Path) -> None:
+    """Delete the half-written and half-deleted checkpoints that a killed process left."""
+    for leftover in folder.glob("*.partial"):
+        shutil.rmtree(leftover, ignore_errors=True)
 
 
 def _unused_path(folder: Path) -> Path:
@@ -168,7 +173,10 @@ def read_checkpoint(folder: Path, step: int, model: nn.Module | None = None) -> 
         with advising(_REMEDY):
             tensors = safetensors.torch.load_file(checked_file(name))
         if shapes and tensors["weight"].shape != shapes[name]:
-            raise InputError(f"{stored.path} has another shape of {name}. It was saved from another model.")
+            raise InputError(
+                f"{stored.path} has another shape of {name}, so it was saved from another model. "
+                "Check that model.name still holds the model that the run began with."
+            )
         return tensors
 
     return OptimizerState(stored.index["updates"], read)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from factcurve_core import collectives
-from injection.training.checkpoints import latest_step, read_checkpoint, save_checkpoint
+from injection.training.checkpoints import latest_step, read_checkpoint, remove_partial, save_checkpoint
 from injection.training.engine import TorchEngine
 from injection.training.loop import Hook, Update
 from probes.recorder import Recorder
@@ -35,7 +35,8 @@ class Checkpointing(Hook):
 
     def restore(self, up_to: int | None = None) -> int:
         """Load the latest checkpoint, if there is one, and return the step to go on from."""
-        if step := collectives.on_first_rank(lambda: latest_step(self.folder, up_to)):
+        step = collectives.on_first_rank(lambda: latest_step(self.folder, up_to))
+        if step:
             self.engine.restore(read_checkpoint(self.folder, step, self.engine.model))
         return step
 
@@ -43,3 +44,8 @@ class Checkpointing(Hook):
         if self.keep_last or not update.last:
             keep = self.engine.train.keep_checkpoints
             save_checkpoint(self.folder, update.done, self.engine, keep, self.protected)
+
+    def end(self, status: str) -> None:
+        # Each save does this too, but a run that resumes from its last checkpoint saves no other.
+        if collectives.rank() == 0:
+            remove_partial(self.folder)

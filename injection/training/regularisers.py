@@ -21,7 +21,8 @@ class ElasticWeights(Regulariser):
     @torch.no_grad()
     def before_update(self, lr: float) -> None:
         for parameter, anchor in self._pairs:
-            if (grad := parameter.grad) is not None:
+            grad = parameter.grad
+            if grad is not None:
                 grad.addcmul_((parameter - anchor).mul_(grad), grad, value=self._weight)
 
 
@@ -51,9 +52,10 @@ class Distillation(Regulariser):
     def penalty(self, batch: Batch) -> torch.Tensor:
         with torch.no_grad():
             anchor = self._log_probabilities(self._anchor, batch)
-        own = self._log_probabilities(self._model, batch)
-        first, second = (own, anchor) if self._reverse else (anchor, own)
-        return self._weight * (first.exp() * (first - second)).sum()
+        current = self._log_probabilities(self._model, batch)
+        if self._reverse:
+            return self._weight * _summed_kl(current, anchor)
+        return self._weight * _summed_kl(anchor, current)
 
     def _log_probabilities(self, model: Any, batch: Batch) -> torch.Tensor:
         """Return (targets, vocabulary). A plain head runs at the targets alone, not at prompts and padding."""
@@ -61,8 +63,15 @@ class Distillation(Regulariser):
         if not self._plain_head:
             return call_model(model, inputs)[chosen].float().log_softmax(-1)
         head = model.get_output_embeddings()
-        with head.register_forward_pre_hook(lambda _module, arguments: arguments[0][chosen][None]):
-            return call_model(model, inputs)[0].float().log_softmax(-1)
+        # Each target becomes a row of length 1. `call_model` would cut one long row to the length of the inputs.
+        with head.register_forward_pre_hook(lambda _module, arguments: arguments[0][chosen][:, None]):
+            logits = call_model(model, inputs)  # (targets, 1, vocabulary)
+        return logits[:, 0].float().log_softmax(-1)
+
+
+def _summed_kl(log_p: torch.Tensor, log_q: torch.Tensor) -> torch.Tensor:
+    """Return KL(p ‖ q), summed over the rows of (targets, vocabulary)."""
+    return (log_p.exp() * (log_p - log_q)).sum()
 
 
 class Combined(Regulariser):

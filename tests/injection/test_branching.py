@@ -156,7 +156,8 @@ def test_a_branch_knows_its_parent_by_what_it_trained(parent, tmp_path):
 
 
 def test_a_second_stage_has_its_own_corpus_and_rate_and_may_call_facts_trained(parent, tmp_path):
-    changes = ["corpus.path=other.txt", "train.lr=0.001", "schedule.2={regime: trained, facts: 4}"]
+    other = parent.with_name("other.txt")
+    changes = [f"corpus.path={other}", "train.lr=0.001", "schedule.2={regime: trained, facts: 4}"]
     log = read_log(run(branch(parent, tmp_path / "b", *changes)))
     assert log.meta["branch"]["step"] == 3 and log.train["lr"].tolist() == [0.003] * 3 + [0.001] * 5
     assert [arm.facts for arm in log.arms if arm.regime == "trained"] == [(4,)]

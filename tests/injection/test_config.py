@@ -7,11 +7,13 @@ import transformers
 import yaml
 
 from fictional_knowledge import InputError, save_facts
-from injection import load_config, run
+from fictional_knowledge.biography import biography_facts
+from injection import Splicer, load_config, run
 from injection.config import TrainConfig
 from injection.plan import make_plan
+from injection.splicer import run_splicer
 from probes import read_log
-from tests.tiny import tiny_facts, write_run
+from tests.tiny import tiny_facts, tiny_tokenizer, write_run
 
 TEXT = """\
 out: runs/a
@@ -155,3 +157,23 @@ def test_a_run_without_injections_scores_facts_that_the_corpus_teaches(tmp_path,
     log = read_log(run(load_config(path)))
     assert [arm.regime for arm in log.arms] == ["trained", "control"]
     assert log.steps.tolist() == [0, 1, 2] and not log.injections
+
+
+def test_replaces_is_checked_in_a_list_of_facts_as_in_a_file(tmp_path):
+    newer = biography_facts(8, versions=2)[8:]  # a slice, so each fact now names itself
+    settings = yaml.safe_load(TEXT) | {"facts": newer, "out": tmp_path}
+    with pytest.raises(InputError, match="`facts`: fact 0 replaces fact 0"):
+        load_config(settings)
+    with pytest.raises(InputError, match="`facts`: fact 0 replaces fact 0"):
+        Splicer(newer, tiny_tokenizer(), [{"regime": "control", "facts": 0}])
+
+
+def test_random_assignment_may_leave_two_versions_in_trained_arms(tmp_path):
+    facts = biography_facts(8, versions=2)
+    schedule = [{"regime": "trained", "facts": [0, 8]}, {"regime": "control", "facts": "1-3"}]
+    settings = yaml.safe_load(TEXT) | {"facts": facts, "out": tmp_path, "assign": "random"}
+    splicer = run_splicer(load_config(settings | {"schedule": schedule}), facts, tiny_tokenizer())
+    assert splicer.arms[0].facts == (0, 8)
+    schedule[1]["facts"] = [1, 9]
+    with pytest.raises(InputError, match="would part fact 9"):
+        run_splicer(load_config(settings | {"schedule": schedule}), facts, tiny_tokenizer())

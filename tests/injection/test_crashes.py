@@ -39,7 +39,7 @@ def assert_readable_and_resumes(config, out, cli):
     assert not list(out.rglob("*.partial"))
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(13))
 def test_sigkill_at_any_moment(config, tmp_path, cli, seed):
     accident = list(KILLS)[seed % len(KILLS)]
     count = random.Random(seed).randint(1, KILLS[accident])

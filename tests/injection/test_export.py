@@ -35,7 +35,7 @@ def test_refusals_leave_nothing_behind(tmp_path, cli):
         ([tmp_path, "--out", tmp_path / "new"], "holds no checkpoint"),
         ([tmp_path / "out", "--out", tmp_path / "new", "--step", 2], "only at 3"),
         ([tmp_path / "out", "--out", tmp_path / "model"], "not overwritten"),
-        ([tmp_path / "out", "--out", tmp_path / "new"], "no longer the model"),
+        ([tmp_path / "out", "--out", tmp_path / "new"], "model.name"),
     ):
         outcome = cli("export", *arguments)
         assert outcome.code == 2 and message in " ".join(outcome.err.split())

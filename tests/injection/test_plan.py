@@ -145,7 +145,7 @@ def test_injections_after_the_last_step_are_left_out_with_a_warning(config, cli)
         ("schedule.3.every=2", "never injected"),
         ("schedule.0.times=null", "needs `every` and `times`"),
         ("schedule.0.steps=[1, 2]", "either `steps`"),
-        ("schedule.0.regime=twice", "'once', 'control' or 'watch'"),
+        ("schedule.0.regime=twice", "not 'twice'"),
         ("train.steps=100000", "corpus.repeat: true"),
         ("train.seq_len=300", "reads 256 tokens"),
         ("train.step=3", "unknown key 'step'; did you mean 'steps'?"),

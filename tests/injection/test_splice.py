@@ -119,9 +119,25 @@ def test_a_sampled_corpus_and_a_wide_vocabulary(tmp_path, cli):
 
     tiny_model(vocab_size=70_000, hidden_size=16).config.save_pretrained(tmp_path / "model")
     np.arange(69_000, 70_000, dtype="<u4").tofile(tmp_path / "wide.npy")
-    corpus = "corpus={path: wide.npy, order: sequential}"
+    corpus = f"corpus={{path: '{tmp_path / 'wide.npy'}', order: sequential}}"
     assert cli("splice", path, "--out", tmp_path / "wide", "--set", corpus, "--json").json["dtype"] == "int32"
     assert flat_rows(tmp_path / "wide")[7, -1] == 69_000 + 8 * LENGTH - 1
+
+
+def test_no_model_is_built_for_a_corpus_of_files(splice, monkeypatch):
+    monkeypatch.setattr(
+        "injection.costs.empty_model", lambda _: pytest.fail("its classes are slow to import")
+    )
+    assert (splice() / "tokens.bin").exists()
+
+
+def test_too_many_sampled_tokens_are_planned_but_never_sampled(tmp_path, cli):
+    train = {"steps": 10**6, "batch_size": 1024}
+    path = write_run(tmp_path, corpus={"source": "model", "path": []}, train=train)
+    assert cli("plan", path, "--json").code == 0
+    outcome = cli("run", path)
+    assert outcome.code == 2 and "4,294,967,296" in outcome.err
+    assert not (tmp_path / "out/log.h5").exists()
 
 
 def megatron_samples(folder, seed):

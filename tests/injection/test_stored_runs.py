@@ -54,6 +54,16 @@ def test_a_lost_journal_is_named_before_anything_is_trained_again(tmp_path):
     assert read_log(run(config)).steps[-1] == 8
 
 
+def test_a_run_killed_after_its_last_checkpoint_clears_what_it_was_deleting(tmp_path, monkeypatch):
+    config = load_config(write_run(tmp_path), ["train.steps=2"])
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("injection.training.hooks.Logging.end", lambda *_: 1 / 0)
+        run(config)
+    (tmp_path / "out/checkpoints/.old.partial").mkdir()
+    run(config)
+    assert [path.name for path in (tmp_path / "out/checkpoints").iterdir()] == ["step-2"]
+
+
 def test_a_damaged_last_checkpoint_is_trained_again_from_the_one_before(tmp_path):
     path = write_run(tmp_path)
     run(load_config(path, ["train.steps=5"]))
@@ -104,7 +114,8 @@ def test_a_run_begun_under_the_old_conventions_goes_on_under_them(tmp_path, cli,
     )
 
 
-def test_the_stored_run_its_branches_and_its_sweep_go_on_with_a_space(tmp_path):
+def test_the_stored_run_its_branches_and_its_sweep_go_on_with_a_space(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
     path = tmp_path / "run.yaml"
     shutil.copytree(tmp_path / "out", tmp_path / "sweep/train.lr=0.003/seed-0")

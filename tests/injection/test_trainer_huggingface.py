@@ -9,8 +9,10 @@ from probes import ProbeScorer, read_log
 from tests.injection.trainer_cases import (
     BATCH,
     LENGTH,
+    REPLIES,
     STEPS,
     assert_analysed,
+    assert_greedy_replies,
     assert_same_log,
     background,
     make_splicer,
@@ -110,7 +112,7 @@ def test_resuming_from_the_trainers_checkpoint_gives_the_unbroken_log(tmp_path, 
     def attached(name):
         saving = {"save_strategy": "steps", "save_steps": 3}
         trainer = make_trainer(tmp_path / name, background(epoch * BATCH), transformers.Trainer, **saving)
-        attach(trainer, make_splicer(), tmp_path / name / "log.h5", every=5)
+        attach(trainer, make_splicer(), tmp_path / name / "log.h5", every=5, measurements=MEASUREMENTS)
         return trainer
 
     whole = attached("whole")
@@ -124,6 +126,8 @@ def test_resuming_from_the_trainers_checkpoint_gives_the_unbroken_log(tmp_path, 
     resumed.train(resume_from_checkpoint=True)
     same_weights(whole, resumed)
     assert_same_log(tmp_path / "whole" / "log.h5", tmp_path / "broken" / "log.h5")
+    assert read(tmp_path / "broken/log.h5", "measurements/head_norm/steps").tolist() == [0, 4, 6]
+    assert read(tmp_path / "broken/log.h5", "measurements/head_norm/values")[-1] == head_norm(whole.model)
     with pytest.raises(InputError, match="finished run"):
         attached("whole").train()
 
@@ -163,24 +167,15 @@ def test_what_would_misplace_a_passage_is_refused_before_training(tmp_path):
     assert trainer.train().global_step == STEPS
 
 
-def test_measurements_go_through_a_crash_and_a_resume(tmp_path):
-    def train(name, crash=False, resume=None):
-        trainer = make_trainer(
-            tmp_path / name, background(STEPS * BATCH), save_strategy="steps", save_steps=3
-        )
-        attach(trainer, make_splicer(), tmp_path / name / "log.h5", measurements=MEASUREMENTS)
-        if crash:
-            trainer.add_callback(Crash())
-        trainer.train(resume_from_checkpoint=resume)
-        return trainer
-
-    norm = head_norm(train("whole").model)
-    with pytest.raises(KeyboardInterrupt):
-        train("cut", crash=True)
-    train("cut", resume=True)
-    assert_same_log(tmp_path / "whole/log.h5", tmp_path / "cut/log.h5")
-    assert read(tmp_path / "cut/log.h5", "measurements/head_norm/steps").tolist() == [0, 4, 6]
-    assert read(tmp_path / "cut/log.h5", "measurements/head_norm/values")[-1] == norm
+def test_replies_are_the_models_own_and_leave_training_alone(tmp_path):
+    rows = background(STEPS * BATCH)
+    trainer = make_trainer(tmp_path, rows)
+    attach(trainer, make_splicer(), tmp_path / "log.h5", replies=REPLIES)
+    trainer.train()
+    plain = make_trainer(tmp_path, spliced_by_hand(rows.split(BATCH)).flatten(0, 1))
+    plain.train()
+    same_weights(trainer, plain)
+    assert_greedy_replies(tmp_path / "log.h5", lambda ids: plain.model.eval()(ids).logits)
 
 
 @pytest.mark.parametrize("batches", [STEPS, STEPS - 1])

@@ -9,8 +9,10 @@ from probes import ProbeScorer
 from tests.injection.trainer_cases import (
     BATCH,
     LENGTH,
+    REPLIES,
     STEPS,
     assert_analysed,
+    assert_greedy_replies,
     assert_same_log,
     background,
     make_splicer,
@@ -113,7 +115,7 @@ def test_the_weights_are_those_of_a_plain_trainer_on_rows_spliced_by_hand(tmp_pa
 def test_resuming_from_the_trainers_checkpoint_gives_the_unbroken_log(tmp_path):
     def go(name, **options):  # four steps an epoch
         trainer = make_trainer(tmp_path / name, background(4 * BATCH), loader={"shuffle": True}, save=True)
-        return fit(trainer, tmp_path / name / "log.h5", every=5, **options)
+        return fit(trainer, tmp_path / name / "log.h5", every=5, measurements=MEASUREMENTS, **options)
 
     whole = go("whole")
     with pytest.raises(KeyboardInterrupt):
@@ -122,6 +124,9 @@ def test_resuming_from_the_trainers_checkpoint_gives_the_unbroken_log(tmp_path):
     assert resumed.checkpoint_loaded
     same_weights(whole, resumed)
     assert_same_log(tmp_path / "whole" / "log.h5", tmp_path / "broken" / "log.h5")
+    norm = head_norm(whole.train_module.model)
+    assert read(tmp_path / "broken/log.h5", "measurements/head_norm/steps").tolist() == [0, 4, 6]
+    assert read(tmp_path / "broken/log.h5", "measurements/head_norm/values")[-1] == norm
 
 
 def test_the_schedule_can_start_at_a_checkpoint(tmp_path):
@@ -154,15 +159,6 @@ def test_another_batch_size_is_refused(tmp_path):
         trainer.fit()
 
 
-def test_measurements_go_through_a_crash_and_a_resume(tmp_path):
-    def train(name, crash_at=None):
-        trainer = make_trainer(tmp_path / name, background(STEPS * BATCH), save=True)
-        return fit(trainer, tmp_path / name / "log.h5", crash_at, measurements=MEASUREMENTS)
-
-    norm = head_norm(train("whole").train_module.model)
-    with pytest.raises(KeyboardInterrupt):
-        train("cut", crash_at=5)
-    train("cut")
-    assert_same_log(tmp_path / "whole/log.h5", tmp_path / "cut/log.h5")
-    assert read(tmp_path / "cut/log.h5", "measurements/head_norm/steps").tolist() == [0, 4, 6]
-    assert read(tmp_path / "cut/log.h5", "measurements/head_norm/values")[-1] == norm
+def test_replies_are_the_models_own(tmp_path):
+    trainer = fit(make_trainer(tmp_path, background(STEPS * BATCH)), tmp_path / "log.h5", replies=REPLIES)
+    assert_greedy_replies(tmp_path / "log.h5", trainer.train_module.model)

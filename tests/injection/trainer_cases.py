@@ -9,6 +9,7 @@ from probes.log.store import StoredLog
 from tests.tiny import tiny_facts, tiny_tokenizer
 
 STEPS, BATCH, LENGTH = 6, 4, 48
+REPLIES = {"every": 4, "max_tokens": 3}
 SCHEDULE = [
     {"regime": "paraphrase", "facts": "0-2", "every": 4, "times": 2},  # row 2 is in the second micro-batch
     {"regime": "once", "facts": 3, "start": 3},
@@ -55,6 +56,25 @@ def assert_same_log(one, other):
         assert a.status == b.status == "finished" and a.growing_names() == b.growing_names()
         for name in a.growing_names():
             np.testing.assert_array_equal(a.read(name), b.read(name), name)
+
+
+@torch.no_grad()
+def assert_greedy_replies(path, logits_of):
+    """The last replies are those of plain greedy decoding, a probe and a token at a time."""
+    log, tokenizer = read_log(path), tiny_tokenizer()
+    assert log.replies.steps.tolist() == [0, 4, STEPS]
+    expected = []
+    for probe in log.probes:
+        prompt, reply = tokenizer.encode(probe.input), []
+        for _ in range(REPLIES["max_tokens"]):
+            token = int(logits_of(torch.tensor([prompt + reply]))[0, -1].argmax())
+            if token == tokenizer.eos_token_id:
+                break
+            reply.append(token)
+        first_line = tokenizer.decode(reply).lstrip().partition("\n")[0]
+        expected.append(first_line.rstrip())
+    assert log.replies.texts[-1].tolist() == expected
+    assert any(expected)
 
 
 def assert_analysed(cli, path):
