@@ -23,7 +23,7 @@ logger = logging.getLogger("factcurve")
 _POSITION = ("first_step", "epoch", "start_step", "start_row")
 
 
-def history(config: RunConfig) -> list[Injection]:
+def parents_injections(config: RunConfig) -> list[Injection]:
     """Return the injections that were made before a branch began."""
     if not config.branch:
         return []
@@ -31,7 +31,7 @@ def history(config: RunConfig) -> list[Injection]:
         return [injection for injection in log.injections() if injection.step < config.branch.step]
 
 
-def positioned(config: RunConfig, tokenizer: Any, vocabulary: int) -> RunConfig:
+def with_corpus_position(config: RunConfig, tokenizer: Any, vocabulary: int) -> RunConfig:
     """Return `config` with a branch's place in its corpus: the parent's corpus goes on, and another one begins."""
     if not config.branch:
         return config
@@ -41,14 +41,10 @@ def positioned(config: RunConfig, tokenizer: Any, vocabulary: int) -> RunConfig:
     moved = earlier.corpus.model_dump(include=set(_POSITION)) if earlier.corpus.first_step else {}
     if any(map(is_hub_id, config.corpus.path)) and config.corpus.path == earlier.corpus.path:
         # By default a run takes as much of a hub dataset as it needs, and another amount is shuffled otherwise.
-        taken = (
-            (earlier.train.steps - earlier.corpus.first_step)
-            * earlier.train.batch_size
-            * earlier.train.seq_len
-        )
-        config = _with_corpus(
-            config, max_tokens=config.corpus.max_tokens or earlier.corpus.max_tokens or taken
-        )
+        steps = earlier.train.steps - earlier.corpus.first_step
+        taken = steps * earlier.train.batch_size * earlier.train.seq_len
+        max_tokens = config.corpus.max_tokens or earlier.corpus.max_tokens or taken
+        config = _with_corpus(config, max_tokens=max_tokens)
     continued = _with_corpus(config, **moved)
     if earlier_folder(config) == config.out:
         return continued
@@ -62,10 +58,11 @@ def positioned(config: RunConfig, tokenizer: Any, vocabulary: int) -> RunConfig:
         corpus = FileCorpus(as_parent, tokenizer, vocabulary)
         same = corpus.fingerprint == meta["hashes"]["corpus"]
         position = dict(zip(("epoch", "start_row"), corpus.position(step), strict=True))
-    if not same:
+    if not same:  # another corpus, which the branch reads from its start
         return _with_corpus(config, first_step=step)
     if size == config.train.batch_size:
         return continued
+    # With another batch size, the step no longer gives the row, so the position is written out.
     return _with_corpus(config, first_step=step, start_step=None, **position)
 
 
@@ -77,10 +74,12 @@ def corpus_stretches(config: RunConfig, corpus: FileCorpus | None) -> list[dict[
     """Return from which step each corpus is read, and how fast. A branch may change its corpus or its batch."""
     step = config.corpus.first_step
     earlier = stored_meta(earlier_folder(config)).get("corpus_stretches", [])
-    own: dict[str, Any] = {"step": step, "content": None, "passes_per_step": 0.0}  # sampled rows never repeat
+    stretches = [stretch for stretch in earlier if stretch["step"] < step]
     if corpus:
-        own = {"step": step, "content": corpus.content, "passes_per_step": corpus.passes_per_step}
-    return [*(stretch for stretch in earlier if stretch["step"] < step), own]
+        stretches.append({"step": step, "content": corpus.content, "passes_per_step": corpus.passes_per_step})
+    else:  # sampled rows never repeat
+        stretches.append({"step": step, "content": None, "passes_per_step": 0.0})
+    return stretches
 
 
 def most_passes(stretches: Sequence[Mapping[str, Any]], steps: int) -> float:
@@ -150,7 +149,7 @@ def _same_beginning(first: Path, second: Path, step: int) -> bool:
 def _check_schedule(config: RunConfig, splicer: Splicer) -> None:
     assert config.branch
     parent, first = config.branch.run, config.branch.step
-    made = Counter((i.step, i.fact, i.variant) for i in history(config))
+    made = Counter((i.step, i.fact, i.variant) for i in parents_injections(config))
     extra = Counter((i.step, i.fact, i.variant) for i in splicer.injections if i.step < first) - made
     if extra:
         step, fact, _ = min(extra)
@@ -178,12 +177,11 @@ def branch_meta(config: RunConfig) -> dict[str, Any]:
     """Return what a new branch's log records of its origin."""
     assert config.branch
     step, parent = config.branch.step, stored_meta(config.branch.run)
-    sizes = [
-        change
-        for change in parent.get("tokens_per_step_changes") or [[0, parent["tokens_per_step"]]]
-        if change[0] < step
-    ]
-    if (size := config.train.batch_size * config.train.seq_len) != sizes[-1][1]:
+    # Each is [first step, tokens per step]. A branch with another batch size adds one.
+    parents_sizes = parent.get("tokens_per_step_changes") or [[0, parent["tokens_per_step"]]]
+    sizes = [change for change in parents_sizes if change[0] < step]
+    size = config.train.batch_size * config.train.seq_len
+    if size != sizes[-1][1]:
         sizes.append([step, size])
     return {
         "branch": config.branch.model_dump(mode="json"),

@@ -80,17 +80,19 @@ class _Out(ConfigSection):
 def _inherited(values: dict[str, Any], path: str, base: Path) -> dict[str, Any]:
     """A branch has its parent's settings, key by key. A corpus or held-out text that it names is its own, whole."""
     branch = validate(BranchConfig, values["branch"], f"{path}: branch", base)
-    own = {}
+    meta = {}
     if values.get("out"):
-        own = stored_meta(validate(_Out, {"out": values["out"]}, path, base).out)
-    meta = own if own.get("branch") else stored_meta(branch.run)  # once begun, it needs its parent no more
+        meta = stored_meta(validate(_Out, {"out": values["out"]}, path, base).out)
+    if not meta.get("branch"):  # a branch that has begun needs its parent no more
+        meta = stored_meta(branch.run)
     if not meta:
         raise InputError(f"{path}: branch.run: {branch.run} holds no {LOG}. Give the `out` folder of a run.")
     merged = {name: section for name, section in meta["config"].items() if name != "out"}
     for name, section in values.items():
-        whole = (
-            name in ("corpus", "eval") and isinstance(section, dict) and section.keys() & {"path", "source"}
-        )
-        both = isinstance(section, dict) and isinstance(merged.get(name), dict)
-        merged[name] = merged[name] | section if both and not whole else section
+        if not isinstance(section, dict) or not isinstance(merged.get(name), dict):
+            merged[name] = section
+        elif name in ("corpus", "eval") and ("path" in section or "source" in section):
+            merged[name] = section  # the parent's other keys describe the parent's data
+        else:
+            merged[name] = merged[name] | section
     return merged

@@ -52,17 +52,16 @@ class Costs:
 
     @property
     def warnings(self) -> list[str]:
-        warnings = [
-            f"The run needs {decimal(disk.needed)} more of the disk that holds {disk.folder}, which has "
-            f"{decimal(disk.free)} free ({describe_sizes(disk.uses)}). Free some space, or "
-            + (
-                "lower train.keep_checkpoints or move `out`."
-                if "log" in disk.uses
-                else "set FACTCURVE_CACHE."
-            )
-            for disk in self.disks
-            if disk.needed > disk.free
-        ]
+        warnings = []
+        for disk in self.disks:
+            if disk.needed > disk.free:
+                remedy = "set FACTCURVE_CACHE"
+                if "log" in disk.uses:
+                    remedy = "lower train.keep_checkpoints or move `out`"
+                warnings.append(
+                    f"The run needs {decimal(disk.needed)} more of the disk that holds {disk.folder}, which has "
+                    f"{decimal(disk.free)} free ({describe_sizes(disk.uses)}). Free some space, or {remedy}."
+                )
         if self.memory and self.device_memory and self.memory.peak > self.device_memory:
             warnings.append(
                 f"Training needs about {decimal(self.memory.peak)} of memory on each device, and this machine's "
@@ -105,7 +104,9 @@ def estimate_costs(
     present = [step for step in checkpoint_steps(config.out / CHECKPOINTS) if step <= train.steps]
     start, every = max(present, default=config.branch_step), train.checkpoint_every
     periodic = range(start // every * every + every, train.steps, every)
-    saved = len(periodic) + (start < train.steps)
+    saved = len(periodic)
+    if start < train.steps:  # the last step is always saved
+        saved += 1
     keep = train.keep_checkpoints
     kept, held = present, len(present)
     if saved:

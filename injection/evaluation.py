@@ -59,8 +59,8 @@ def sampled_rows(config: RunConfig, model: nn.Module, weights_hash: str, first_t
     corpus = _as_corpus(config)
     corpus = corpus.model_copy(update={"seed": 2**63 + (corpus.seed or 0)})  # no run's seed is this high
     train = config.train.model_copy(update={"steps": 1, "batch_size": rows, "warm_moments": 0})
-    own = config.model_copy(update={"corpus": corpus, "train": train})
-    return SampledCorpus(own, model, weights_hash, first_token).read(0, range(rows))
+    one_batch = config.model_copy(update={"corpus": corpus, "train": train})
+    return SampledCorpus(one_batch, model, weights_hash, first_token).read(0, range(rows))
 
 
 def rows_hash(rows: Batch) -> str:
@@ -94,13 +94,12 @@ def check_unseen_by(parent: RunConfig, config: RunConfig) -> None:
 
 
 def _shared(rows: Batch, trained: TokenRows | ConversationRows, eos: int) -> float:
+    """Return the share of the held-out `rows` that is also trained on."""
     if isinstance(trained, TokenRows):
         # Held-out conversations share the template's text with any corpus that was rendered by it.
-        return (
-            0.0
-            if rows.targets is not None
-            else overlap.shared_text(rows.tokens.numpy(), trained.pieces(), eos)
-        )
+        if rows.targets is not None:
+            return 0.0
+        return overlap.shared_text(rows.tokens.numpy(), trained.pieces(), eos)
     held_out = [row.tobytes() for row in rows.tokens.numpy()]
     unseen = set(held_out)
     for start in range(0, len(trained), 256):

@@ -22,6 +22,7 @@ from fictional_knowledge.schema import facts_hash, list_probes
 from injection.config import RepliesConfig
 from injection.migration import migrated_identity
 from injection.pretrained import tokenizer_hash
+from injection.resuming import check_arm_names
 from injection.schedule import schedule_meta
 from injection.splicer import FILE_ORDER, Splicer
 from injection.trackers import Trackers
@@ -30,7 +31,7 @@ from probes.answers import unanswerable_warning
 from probes.design_checks import choice_warnings, file_order_warning
 from probes.log.notices import Notice, notices_meta
 from probes.log.store import StoredLog
-from probes.log.types import Arm, Injection
+from probes.log.types import Injection
 from probes.log.writer import LogWriter
 from probes.measurement import Measurement
 from probes.recorder import TRAIN_COLUMNS, Recorder
@@ -81,49 +82,53 @@ class ProbeLogger(Recorder):
     ) -> None:
         if every < 1:
             raise InputError(f"`every` is {every}, but must be at least 1")
-        asked = replies_config(replies)
+        reply_settings = replies_config(replies)
         self._splicer, self._every, self._around_injections = splicer, every, around_injections
         file = path.path if isinstance(path, LogWriter) else Path(path)
-        begun = collectives.on_first_rank(partial(_read_beginning, file, splicer, foils, scoring))
-        scoring = begun.scoring | scoring
-        if begun.without_start_token:
+        conventions = collectives.on_first_rank(partial(_read_conventions, file, splicer, foils, scoring))
+        scoring = conventions.scoring | scoring
+        if conventions.without_start_token:
             splicer.use_start_token(False)
-        if begun.in_file_order:
+        if conventions.in_file_order:
             splicer.use_file_order()
-        described = dict(meta or {})
+
+        log_meta = dict(meta or {})
         if "scoring_context" not in scoring:
             scoring["scoring_context"] = _scoring_context(
-                model, splicer, scoring, begun.precision, training_autocast, described
+                model, splicer, scoring, conventions.precision, training_autocast, log_meta
             )
         scorer = ProbeScorer(
             model,
             splicer.tokenizer,
             splicer.facts,
             distributed=True,
-            foils=begun.foils,
+            foils=conventions.foils,
             arms=splicer.arms,
             **scoring,
         )
-        described = _describe(scorer, splicer, described, scoring | {"foils": scorer.foils.shape[1]})
-        # A run has checked its own plan, and has printed and listed what it found.
-        self._checked = "warning_codes" in described
-        self._setup_warnings = list(described.get("warnings", ()))
-        if not self._checked:
+        log_meta = _describe(scorer, splicer, log_meta, scoring | {"foils": scorer.foils.shape[1]})
+
+        # `factcurve run` has checked its plan, and has printed and listed the warnings. Other loops have not.
+        self._plan_checked = "warning_codes" in log_meta
+        self._setup_warnings = list(log_meta.get("warnings", ()))
+        if not self._plan_checked:
             self._setup_warnings += _scoring_warnings(scorer, splicer)
-            described["warnings"] = self._setup_warnings + _injection_warnings(
-                scorer, splicer, splicer.injections
-            )
+            injection_warnings = _injection_warnings(scorer, splicer, splicer.injections)
+            log_meta["warnings"] = self._setup_warnings + injection_warnings
             if collectives.rank() == 0:
-                for warning in (*begun.warnings, *described["warnings"]):
+                for warning in (*conventions.warnings, *log_meta["warnings"]):
                     logger.warning(warning)
-        header = log_header(scorer, splicer.facts, splicer.arms, described)
-        if asked:
-            replier = _replier(scorer, splicer, asked, scoring.get("batch_tokens"))
-            super().__init__(path, scorer, header, measurements, replier, asked.every)
+
+        header = log_header(scorer, splicer.facts, splicer.arms, log_meta)
+        if reply_settings:
+            replier = _replier(scorer, splicer, reply_settings, scoring.get("batch_tokens"))
+            super().__init__(path, scorer, header, measurements, replier, reply_settings.every)
         else:
             super().__init__(path, scorer, header, measurements)
         self._trackers = Trackers(track if collectives.rank() == 0 else (), self.path.parent)
-        facts, kinds = (np.array([getattr(p, key) for p in scorer.probes]) for key in ("fact", "kind"))
+        facts = np.array([probe.fact for probe in scorer.probes])
+        kinds = np.array([probe.kind for probe in scorer.probes])
+        # Masks of shape (probes,), for the means on the progress bar and in the trackers.
         self._in_arm = {arm.name: np.isin(facts, arm.facts) for arm in splicer.arms}
         self._of_kind = {kind: kinds == kind for kind in dict.fromkeys(kinds.tolist())}
         self.gains: dict[str, float] = {}  # by arm: the mean log probability per token, minus that at step 0
@@ -133,7 +138,8 @@ class ProbeLogger(Recorder):
         if self.step is None or step != self.step + 1:
             expected = "start() first" if self.step is None else f"log({self.step + 1}) next"
             raise InputError(f"log({step}) is out of turn: call {expected}, once for each optimizer step")
-        if unknown := set(train) - set(TRAIN_COLUMNS):
+        unknown = set(train) - set(TRAIN_COLUMNS)
+        if unknown:
             raise InputError(f"log() takes {', '.join(TRAIN_COLUMNS)}, but not {', '.join(sorted(unknown))}")
         self._check_landed(step - 1)
         injections = self._splicer.planned(step - 1)
@@ -158,7 +164,7 @@ class ProbeLogger(Recorder):
 
     def final_meta(self) -> dict[str, Any]:
         """Somebody else's loop may end before the schedule does, so check the injections that were really made."""
-        if self._checked or self.step is None:
+        if self._plan_checked or self.step is None:
             return {}
         made = [injection for injection in self._splicer.injections if injection.step < self.step]
         return notices_meta(self._setup_warnings + _injection_warnings(self.scorer, self._splicer, made))
@@ -167,27 +173,29 @@ class ProbeLogger(Recorder):
         self._trackers.start(self.header.meta["first_step"] + step)
 
     def on_scores(self, step: int) -> None:
-        gain = self.latest - self.initial
+        gain = self.latest - self.initial  # (probes,)
         self.gains = {arm: float(gain[probes].mean()) for arm, probes in self._in_arm.items() if probes.any()}
         if self._trackers.names:
-            groups = {
-                f"gain/{a}/{k}": p & q for a, p in self._in_arm.items() for k, q in self._of_kind.items()
-            }
-            means = {name: float(gain[probes].mean()) for name, probes in groups.items() if probes.any()}
+            means = {}
+            for arm, in_arm in self._in_arm.items():
+                for kind, of_kind in self._of_kind.items():
+                    probes = in_arm & of_kind
+                    if probes.any():
+                        means[f"gain/{arm}/{kind}"] = float(gain[probes].mean())
             self._trackers.log(self.header.meta["first_step"] + step, means)
 
     def _check_landed(self, step: int) -> None:
         planned, landed = self._splicer.planned(step), self._splicer.take_landed(step)
         if planned and collectives.world_size() > 1:
-            landed = collectives.summed(
-                torch.tensor(landed, dtype=torch.int64, device=device_of(self.scorer.model))
-            ).tolist()
+            on_this_rank = torch.tensor(landed, dtype=torch.int64, device=device_of(self.scorer.model))
+            landed = collectives.summed(on_this_rank).tolist()
         for injection, count in zip(planned, landed, strict=True):
             if count != 1:
+                fault = f"{count} ranks spliced it" if count else "reached no batch"
                 raise InputError(
-                    f"fact {injection.fact} was planned for row {injection.row} of step {step}, but "
-                    f"{f'{count} ranks spliced it' if count else 'reached no batch'}. Pass every batch through "
-                    "Splicer.splice, with its step and the place of its first row in the global batch."
+                    f"fact {injection.fact} was planned for row {injection.row} of step {step}, but {fault}. "
+                    "Pass every batch through Splicer.splice, with its step and the place of its first row in "
+                    "the global batch."
                 )
 
 
@@ -196,14 +204,16 @@ def replies_config(replies: RepliesConfig | Mapping[str, Any] | bool | None) -> 
         return None
     if isinstance(replies, RepliesConfig):
         return replies
-    return validate(RepliesConfig, {} if replies is True else replies, "replies", Path())
+    if replies is True:
+        return RepliesConfig()
+    return validate(RepliesConfig, replies, "replies", Path())
 
 
 def _replier(
-    scorer: ProbeScorer, splicer: Splicer, asked: RepliesConfig, batch_tokens: int | None
+    scorer: ProbeScorer, splicer: Splicer, settings: RepliesConfig, batch_tokens: int | None
 ) -> Replier:
     replier = Replier(
-        scorer, splicer.tokenizer, asked.max_tokens, batch_tokens=batch_tokens, distributed=True
+        scorer, splicer.tokenizer, settings.max_tokens, batch_tokens=batch_tokens, distributed=True
     )
     warning = unanswerable_warning(scorer.probes, replier.answerable)  # the log's reader gives it again
     if warning and collectives.rank() == 0:
@@ -231,7 +241,7 @@ def _injection_warnings(
     return warnings
 
 
-class _Beginning(NamedTuple):
+class _Conventions(NamedTuple):
     """A log that exists goes on with the conventions, and the very foils, that it began with."""
 
     foils: int | np.ndarray
@@ -242,34 +252,35 @@ class _Beginning(NamedTuple):
     warnings: Sequence[str] = ()
 
 
-def _read_beginning(
+def _read_conventions(
     path: Path, splicer: Splicer, foils: int | None, scoring: Mapping[str, Any]
-) -> _Beginning:
+) -> _Conventions:
+    """Return those of the log at `path`, or today's defaults if there is none."""
     if not path.exists():
         # The probes begin as the passages do.
-        return _Beginning(1 if foils is None else foils, {"start_token": bool(splicer.start)})
+        return _Conventions(1 if foils is None else foils, {"start_token": bool(splicer.start)})
     with StoredLog(path) as log:
         stored = migrated_identity(log.meta)
-        bare = bool(splicer.start and not stored["passage.start_token"])
         defaults = {"joint": stored["probe.joint"], "start_token": bool(stored.get("probe.start_token"))}
         now = log_identity(splicer, foils=foils, **(defaults | dict(scoring)))
-        if bare:
+        warnings = []
+        if foils is None and not stored["probe.foils"]:
+            warnings.append(f"As it began, {path} scores no foils, so its gains include familiarity.")
+        without_start_token = bool(splicer.start and not stored["passage.start_token"])
+        if without_start_token:
             now["passage.start_token"] = []
+            warnings.append(f"As it began, {path} trains on passages without a start token.")
         in_file_order = stored["passage.places"] == FILE_ORDER
         if in_file_order:
             now["passage.places"] = FILE_ORDER
         check_identity(log, now)
-        effects = {
-            "scores no foils, so its gains include familiarity": foils is None and not stored["probe.foils"],
-            "trains on passages without a start token": bare,
-        }
-        return _Beginning(
-            log.read("probes/foils") if stored["probe.foils"] else 0,
-            defaults,
-            stored.get("scoring_precision", AS_TRAINED),
-            bare,
-            in_file_order,
-            [f"As it began, {path} {effect}." for effect, applies in effects.items() if applies],
+        return _Conventions(
+            foils=log.read("probes/foils") if stored["probe.foils"] else 0,
+            scoring=defaults,
+            precision=stored.get("scoring_precision", AS_TRAINED),
+            without_start_token=without_start_token,
+            in_file_order=in_file_order,
+            warnings=warnings,
         )
 
 
@@ -277,22 +288,23 @@ def _scoring_context(
     model: nn.Module,
     splicer: Splicer,
     scoring: Mapping[str, Any],
-    begun: str | None,
+    stored_precision: str | None,
     training_autocast: torch.dtype | None,
     meta: dict[str, Any],
 ) -> Callable[[], AbstractContextManager]:
     """Choose the precision of scoring, and record it in `meta`."""
-    if dtype := scoring.get("autocast"):
-        precision = Precision(f"autocast to {dtype}", nullcontext)
+    if scoring.get("autocast"):
+        precision = Precision(f"autocast to {scoring['autocast']}", nullcontext)
     else:
-        only = set(range(len(splicer.facts)) if scoring.get("only") is None else scoring["only"])
-        probes = [probe for probe in list_probes(splicer.facts) if probe.fact in only]
+        probes = list_probes(splicer.facts)
+        if scoring.get("only") is not None:
+            only = set(scoring["only"])
+            probes = [probe for probe in probes if probe.fact in only]
         sample = probes[:: len(probes) // _PRECISION_SAMPLE + 1]
-        spans = find_spans(
-            splicer.tokenizer, sample, start_ids(splicer.tokenizer, scoring.get("start_token"))
-        )
+        prefix = start_ids(splicer.tokenizer, scoring.get("start_token"))
+        spans = find_spans(splicer.tokenizer, sample, prefix)
         check_fit(spans, map(describe, sample), text_config(model))
-        precision = choose_precision(model, spans, begun, training_autocast)
+        precision = choose_precision(model, spans, stored_precision, training_autocast)
     meta["identity"] = meta.get("identity", {}) | {"scoring_precision": precision.name}
     if precision.warning:
         meta["warnings"] = [*meta.get("warnings", ()), precision.warning]
@@ -353,8 +365,3 @@ def check_identity(log: StoredLog, identity: Mapping[str, Any]) -> None:
     if "identity" not in log.meta:
         raise InputError(f"{log.path} was not written by a training run, so none can continue it")
     check_unchanged(log.path, "run", migrated_identity(log.meta), identity)
-
-
-def check_arm_names(log: StoredLog, arms: Sequence[Arm]) -> None:
-    stored = [arm.name for arm in log.arms]
-    check_unchanged(log.path, "run", {"the arms' names": stored}, {"the arms' names": [a.name for a in arms]})

@@ -50,7 +50,8 @@ def device_memory(config: RunConfig, model: nn.Module, ranks: int = 1, gpu: bool
     size = 2 if train.precision == "bf16" else 4  # of a number that is computed with
     if config.engine.name == "torch":
         rows, autocast = micro_batch_size(train, train.batch_size), size == 2
-        weights, gradients, optimizer, buffers = 4 * count, 4 * count, 8 * count, 2 * count * autocast
+        weights, gradients, optimizer = 4 * count, 4 * count, 8 * count
+        buffers = 2 * count if autocast else 0  # a bf16 cast of each weight
     else:
         settings = deepspeed_settings(config, ranks)
         rows, autocast = settings["train_micro_batch_size_per_gpu"], False
@@ -62,7 +63,7 @@ def device_memory(config: RunConfig, model: nn.Module, ranks: int = 1, gpu: bool
     stream = 4 if autocast else size  # autocast leaves the residual stream in float32
     # Gemma 4's layers differ in size, and its config answers only for a given one.
     layer_shapes = shape.per_layer_config if getattr(shape, "is_heterogeneous", False) else [shape]
-    layer = fmean(_layer_bytes(model, own, size, stream, train.seq_len - 1) for own in layer_shapes)
+    layer = fmean(_layer_bytes(model, each, size, stream, train.seq_len - 1) for each in layer_shapes)
     layers, between = shape.num_hidden_layers, stream * shape.hidden_size
     kept = layers * between + layer if train.activation_checkpointing else layers * layer
     # The loss holds one chunk of float32 logits, and the head's float32 gradient.
@@ -91,9 +92,11 @@ def _layer_bytes(model: nn.Module, shape: Any, size: int, stream: int, length: i
     """Return what autograd keeps of one token in one layer of a transformer. `shape` is the layer's config."""
 
     def setting(*names: str, default: int) -> int:
-        return next(
-            (value for name in names if isinstance(value := getattr(shape, name, None), int)), default
-        )
+        for name in names:
+            value = getattr(shape, name, None)
+            if isinstance(value, int):
+                return value
+        return default
 
     hidden, heads = shape.hidden_size, setting("num_attention_heads", default=1)
     head = setting("head_dim", default=hidden // heads)
@@ -101,11 +104,12 @@ def _layer_bytes(model: nn.Module, shape: Any, size: int, stream: int, length: i
     gated = any("gate" in name for name, _ in model.named_parameters())
     # The inputs of attention and of the MLP; under autocast each projection keeps a cast of its own.
     numbers = hidden * (5 if gated and stream != size else 2)
-    numbers += (
-        2 * head * (heads + setting("num_key_value_heads", default=heads))
-    )  # queries, output, keys, values
+    # Queries and attention's output, then keys and values.
+    numbers += 2 * head * (heads + setting("num_key_value_heads", default=heads))
     kinds = [type(module).__name__ for module in model.modules()]
-    wide = (4 if gated else 2) + 3 * ("NewGELUActivation" in kinds)  # GPT-2's is several operations
+    wide = 4 if gated else 2  # the tensors of the MLP's inner size
+    if "NewGELUActivation" in kinds:  # GPT-2's is several operations
+        wide += 3
     numbers += wide * inner * setting("num_experts_per_tok", default=1)
     if shape._attn_implementation == "eager":  # fused attention keeps no matrix of scores
         numbers += 2 * heads * length

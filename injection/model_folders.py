@@ -61,12 +61,9 @@ def is_olmo_checkpoint(folder: Path) -> bool:
 def check_transformers_folder(path: Path) -> None:
     """Refuse what is plainly another tool's output. transformers would advise installing or trusting something."""
     if path.is_file():
-        what = (
-            _SIGNS["*.gguf"]
-            if path.suffix == ".gguf"
-            else "a file. Give the folder with the model's config.json"
-        )
-        raise InputError(f"{path} is {what}.")
+        if path.suffix == ".gguf":
+            raise InputError(f"{path} is {_SIGNS['*.gguf']}.")
+        raise InputError(f"{path} is a file. Give the folder with the model's config.json.")
     config = read_json_object(path / "config.json")
     if "model_type" in config or not path.exists():
         return
@@ -76,7 +73,8 @@ def check_transformers_folder(path: Path) -> None:
         if any(path.glob(sign)):
             raise InputError(f"{path} is {what}.")
     for pattern in ("*/config.json", "*/config.yaml", f"*/{ADAPTER}", "snapshots/*/config.json"):
-        if inside := sorted(path.glob(pattern)):
+        inside = sorted(path.glob(pattern))
+        if inside:
             raise InputError(
                 f"{path} holds models, but is none itself. Name one, such as {inside[-1].parent}."
             )

@@ -65,7 +65,8 @@ class ModelSource:
             options |= {"use_kernels": False, "dtype": torch.float32, "output_loading_info": True}
             loaded: Any = kind.from_pretrained(name, **options)
         model, report = loaded
-        if missing := sorted(report["missing_keys"]):
+        missing = sorted(report["missing_keys"])
+        if missing:
             raise InputError(
                 f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would be random"
             )
@@ -221,7 +222,8 @@ class _RunSource(ModelSource):
 
 def resolve_model(config: ModelConfig) -> ModelSource:
     folder = Path(config.name)
-    if run := find_checkpoint(folder):
+    run = find_checkpoint(folder)
+    if run:
         return _RunSource(config, run)
     if (folder / ADAPTER).is_file():
         return _AdapterSource(config)

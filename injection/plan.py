@@ -12,7 +12,13 @@ from factcurve_core.errors import InputError
 from factcurve_core.settings import validate
 from fictional_knowledge import check_facts
 from fictional_knowledge.schema import Probe, list_probes
-from injection.branching import check_branch, corpus_stretches, history, most_passes, positioned
+from injection.branching import (
+    check_branch,
+    corpus_stretches,
+    most_passes,
+    parents_injections,
+    with_corpus_position,
+)
 from injection.config import RunConfig
 from injection.corpus.files import FileCorpus
 from injection.costs import Costs, estimate_costs, repeated_corpus_warning
@@ -85,9 +91,8 @@ def make_plan(config: RunConfig, ranks: int | None = None, *, size_model: bool =
     architecture = source.architecture()
     check_row_length("train.seq_len", config.train.seq_len, config.model.name, architecture)
 
-    wanted = {fact for arm in config.schedule for fact in arm.facts}
-    wanted |= {fact for arm in splicer.arms if arm.regime == "watch" for fact in arm.facts}
-    scored = set(range(len(facts))) if config.probe.facts == "all" else wanted
+    # The probes, their foils and the passages must all fit the model.
+    scored = _scored_facts(config, splicer)
     probes = [probe for probe in list_probes(facts) if probe.fact in scored]
     foils = _foils(config, probes, splicer.arms)
     prefix = start_ids(tokenizer, config.probe.start_token)
@@ -96,8 +101,9 @@ def make_plan(config: RunConfig, ranks: int | None = None, *, size_model: bool =
     passages = [TokenSpan(tuple(splicer.token_ids(injection)), 1) for injection in shown]
     check_fit(passages, [f"the passage of fact {injection.fact}" for injection in shown], architecture)
 
+    # Opening the corpus may tokenise it, so it comes after the quick checks.
     held_out = file_rows(config, tokenizer, architecture.vocab_size)
-    config = positioned(config, tokenizer, architecture.vocab_size)
+    config = with_corpus_position(config, tokenizer, architecture.vocab_size)
     _check_parents_corpus(config, tokenizer, architecture.vocab_size)
     corpus, corpus_warnings = None, []
     if config.corpus.source == "files":
@@ -105,14 +111,18 @@ def make_plan(config: RunConfig, ranks: int | None = None, *, size_model: bool =
         corpus_warnings.append(corpus.warning(tokenizer))
         if held_out is not None:
             corpus_warnings.append(check_held_out(config, held_out, corpus, tokenizer.eos_token_id))
-    injections = [*history(config), *(i for i in splicer.injections if i.step >= config.branch_step)]
-    rows = sum(map(len, _scored_steps(config, injections)))
+
+    injections = parents_injections(config) + [i for i in splicer.injections if i.step >= config.branch_step]
+    periodic, others = _scored_steps(config, injections)
+    rows = len(periodic) + len(others)
+    # Besides its scores, the log keeps about 40 bytes of each update and each injection.
     log_size = rows * _row_bytes(config, texts, len(scored)) + 40 * (config.train.steps + len(injections))
     stretches = corpus_stretches(config, corpus)
     passes = most_passes(stretches, config.train.steps)
     sized = architecture if size_model else None
     costs = estimate_costs(config, sized, log_size, passes if corpus else None, ranks)
-    found = [
+
+    possible_warnings = [
         *text_warnings(texts, splicer.arms),
         *_design_warnings(config, splicer, scored),
         *choice_warnings(facts, probes, splicer.arms, injections),
@@ -127,10 +137,18 @@ def make_plan(config: RunConfig, ranks: int | None = None, *, size_model: bool =
         *costs.warnings,
         repeated_corpus_warning(passes),
     ]
-    warnings = [warning for warning in found if warning]
+    warnings = [warning for warning in possible_warnings if warning]
     return Plan(
         config, splicer, corpus, sorted(scored), len(probes), warnings, injections, costs, stretches, held_out
     )
+
+
+def _scored_facts(config: RunConfig, splicer: Splicer) -> set[int]:
+    if config.probe.facts == "all":
+        return set(range(len(splicer.facts)))
+    scheduled = {fact for arm in config.schedule for fact in arm.facts}
+    watched = {fact for arm in splicer.arms if arm.regime == "watch" for fact in arm.facts}
+    return scheduled | watched
 
 
 def _check_parents_corpus(config: RunConfig, tokenizer: Any, vocabulary: int) -> None:
@@ -170,16 +188,25 @@ def _foils(config: RunConfig, probes: Sequence[Probe], arms: Sequence[Arm]) -> n
 def _scored_steps(config: RunConfig, injections: list[Injection]) -> tuple[range, list[int]]:
     """Return the steps that `probe.every` scores, and the others."""
     steps, every = config.train.steps, config.probe.every
-    around = {i.step + after for i in injections if config.probe.around_injections for after in (0, 1)}
-    return range(0, steps + 1, every), [step for step in around | {steps} if step % every]
+    extra = {steps}  # the last step is always scored
+    if config.probe.around_injections:
+        for injection in injections:
+            extra.update((injection.step, injection.step + 1))
+    replies = config.probe.replies
+    if replies and replies.every % every:  # a step with replies is scored too
+        extra.update(range(0, steps, replies.every))
+    return range(0, steps + 1, every), [step for step in extra if step % every]
 
 
 def _row_bytes(config: RunConfig, texts: ProbeTexts, facts: int) -> int:
     """Return the size of one scored step in the log, whose scores all take four bytes."""
     probe = config.probe
-    return 8 + 4 * (
-        texts.values_per_row(probe.top_k) + probe.sentences * len(texts.probes) + probe.passages * facts
-    )
+    values = texts.values_per_row(probe.top_k)
+    if probe.sentences:
+        values += len(texts.probes)
+    if probe.passages:
+        values += facts
+    return 8 + 4 * values  # the step's own number takes eight
 
 
 def _precision_warning(config: RunConfig) -> Notice | None:

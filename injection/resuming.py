@@ -5,7 +5,7 @@ goes on only if its own identity agrees. A new branch answers to the part of its
 """
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,6 +15,7 @@ from injection.config import RunConfig
 from injection.folder import CHECKPOINTS, CONFIG, LOG, REPORT, checkpoint_steps, earlier_folder, stored_meta
 from injection.migration import KEPT_SETTINGS
 from probes.log.store import StoredLog
+from probes.log.types import Arm
 
 if TYPE_CHECKING:
     from injection.plan import Plan
@@ -35,7 +36,7 @@ _SAME_AS_PARENT = ("facts", "tokenizer", "model", "eval", "train.seq_len", "trai
 
 class Position(NamedTuple):
     start: int  # the step to go on from
-    owner: Path  # the run whose checkpoint that is
+    folder: Path  # of the run whose checkpoint that is: this run, or a branch's parent
     finished: bool = False
 
 
@@ -124,14 +125,21 @@ def check_may_go_on(plan: "Plan", identity: Mapping[str, Any]) -> None:
         return
     check_unchanged(folder / LOG, "run", meta["identity"], identity)
     with StoredLog(folder / LOG) as log:
-        began = {"the arms' names": [arm.name for arm in log.arms]}
-    check_unchanged(folder / LOG, "run", began, {"the arms' names": [arm.name for arm in plan.splicer.arms]})
+        check_arm_names(log, plan.splicer.arms)
+
+
+def check_arm_names(log: StoredLog, arms: Sequence[Arm]) -> None:
+    began = {"the arms' names": [arm.name for arm in log.arms]}
+    now = {"the arms' names": [arm.name for arm in arms]}
+    check_unchanged(log.path, "run", began, now)
 
 
 def find_position(config: RunConfig) -> Position:
     from injection.training.checkpoints import latest_step  # only now, as it brings in torch
 
-    origin = Position(config.branch.step, config.branch.run) if config.branch else Position(0, config.out)
+    origin = Position(0, config.out)
+    if config.branch:
+        origin = Position(config.branch.step, config.branch.run)
     if not (config.out / LOG).exists():
         return origin
     checkpoints, steps = config.out / CHECKPOINTS, config.train.steps

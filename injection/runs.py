@@ -51,26 +51,29 @@ def run(
     """
     if not isinstance(config, RunConfig):
         config = load_config(config)
-    path, first = config.out / LOG, collectives.on_first_rank
+    path = config.out / LOG
+    on_first_rank = collectives.on_first_rank  # only rank 0 touches the folder; all ranks get its result
     check_engine(config)
     check_measurements(measurements)
     Trackers(config.track, config.out)  # names a missing package now, not after the corpus is ready
     with joined_job(config) as device, ExitStack() as stack:
-        writers: list[LogWriter] = []
+        writers: list[LogWriter] = []  # on rank 0, the log's one writer once it is locked
 
         def lock() -> None:
             if not writers:
                 writers.append(stack.enter_context(LogWriter(path)))
 
-        first(partial(resuming.check_folder, config.out))
-        first(partial(remove_abandoned, config.out))
+        # 1. Check all that can be checked without the weights.
+        on_first_rank(partial(resuming.check_folder, config.out))
+        on_first_rank(partial(remove_abandoned, config.out))
         if path.exists():  # a second process is refused at once; a mistaken config leaves no folder behind
-            first(lock)
+            on_first_rank(lock)
         plan = make_plan(config)
-        config, identity = plan.config, resuming.run_identity(plan)
-        first(partial(resuming.check_may_go_on, plan, identity))
-        first(lock)
-        first(config.facts.save_objects)
+        config = plan.config  # in a branch, it now holds the position in the corpus
+        identity = resuming.run_identity(plan)
+        on_first_rank(partial(resuming.check_may_go_on, plan, identity))
+        on_first_rank(lock)
+        on_first_rank(config.facts.save_objects)
         for warning in plan.warnings:
             logger.warning(warning)
         if device.type == "cpu" and config.train.precision == "bf16":
@@ -79,32 +82,40 @@ def run(
             )
         if on_plan:
             on_plan(plan)
-        position = first(partial(resuming.find_position, config))
+
+        # 2. Load the model and any sampled rows, and check that they are those that a stored run began with.
+        position = on_first_rank(partial(resuming.find_position, config))
         model = resolve_model(config.model).load()
         weights = weights_hash(model)
-        first(partial(resuming.check_may_go_on, plan, {"model": weights}))
+        on_first_rank(partial(resuming.check_may_go_on, plan, {"model": weights}))
         if position.finished:
-            first(partial(_say_finished, config, measurements))
+            on_first_rank(partial(_say_finished, config, measurements))
             return path
         parts = assemble(plan, device, model, weights)
-        identity |= {"model" if name == "weights" else name: value for name, value in parts.hashes.items()}
-        first(partial(resuming.check_may_go_on, plan, identity))
-        protected = first(partial(protected_steps, config.out))
+        identity["model"] = weights
+        identity |= {name: value for name, value in parts.hashes.items() if name != "weights"}
+        on_first_rank(partial(resuming.check_may_go_on, plan, identity))
+
+        # 3. Open the log, and restore the optimizer.
+        protected = on_first_rank(partial(protected_steps, config.out))
         if protected:
             logger.info(f"The checkpoints that the run ended with stay: steps {format_numbers(protected)}.")
-        meta = _describe(parts, identity) | {"protected_checkpoints": protected}
-        first(lambda: _open_log(writers[0], plan, meta, position))
+        meta = _describe(parts, identity)
+        meta["protected_checkpoints"] = protected
+        on_first_rank(lambda: _open_log(writers[0], plan, meta, position))
         if parts.held_out is not None:
             measurements = [*measurements, eval_measurement(config, parts.held_out)]
         probe_logger = make_logger(parts, writers[0] if writers else path, meta, measurements)
         stack.callback(probe_logger.close)
         if position.start:
-            logger.info(f"Going on from the checkpoint of {position.owner} at step {position.start}.")
-            parts.prepare_optimizer(read_checkpoint(position.owner / CHECKPOINTS, position.start, model))
+            logger.info(f"Going on from the checkpoint of {position.folder} at step {position.start}.")
+            parts.prepare_optimizer(read_checkpoint(position.folder / CHECKPOINTS, position.start, model))
         else:
             parts.prepare_optimizer()
         probe_logger.start(position.start)
-        first(partial(_write_config, config.out, meta["config"]))
+        on_first_rank(partial(_write_config, config.out, meta["config"]))
+
+        # 4. Train.
         hooks = [
             Logging(probe_logger, partial(_log_update, probe_logger)),
             Checkpointing(parts.engine, config.out / CHECKPOINTS, keep_last=True, protected=protected),
@@ -130,7 +141,9 @@ def _log_update(probe_logger: ProbeLogger, update: Update) -> str:
 def _say_finished(config: RunConfig, measurements: Sequence[Measurement]) -> None:
     logger.info(f"The run in {config.out} has finished already. Raise train.steps to extend it.")
     with StoredLog(config.out / LOG) as log:
-        wanted = {measurement.name for measurement in measurements} | ({EVAL_LOSS} if config.eval else set())
+        wanted = {measurement.name for measurement in measurements}
+        if config.eval:
+            wanted.add(EVAL_LOSS)
         for name in sorted(wanted - log.measurements().keys()):
             logger.warning(
                 f"The measurement '{name}' is not in the log, and is taken only if the run is extended."

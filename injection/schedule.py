@@ -35,7 +35,8 @@ def _within_limit(ranges: Iterable[range]) -> list[range]:
     """Count before any range is spelt out."""
     kept, count = [], 0
     for run in ranges:
-        if run.stop > MAX_FACTS or (count := count + len(run)) > MAX_FACTS:
+        count += run.stop - run.start  # len() overflows on a huge range
+        if run.stop > MAX_FACTS or count > MAX_FACTS:
             raise ValueError(f"the limit is {MAX_FACTS:,} facts")
         kept.append(run)
     return kept
@@ -186,34 +187,42 @@ def expand_schedule(
     """
     if sum(len(arm.facts) * len(arm.encounters) * (arm.copies or 1) for arm in schedule) > MAX_INJECTIONS:
         raise InputError(f"schedule: the limit is {MAX_INJECTIONS:,} injections")
-    owner: dict[int, int] = {}
-    for position, arm in enumerate(schedule):
-        for fact in arm.facts:
-            if fact >= n_facts:
-                raise InputError(
-                    f"schedule.{position}: there is no fact {fact}; the facts count from 0 to {n_facts - 1}"
-                )
-            if fact in owner:
-                place = (
-                    "this arm twice" if owner[fact] == position else f"two arms, also schedule.{owner[fact]}"
-                )
-                raise InputError(
-                    f"schedule.{position}: fact {fact} is in {place}. A fact belongs to one arm."
-                )
-            owner[fact] = position
-    configs = _with_spare_arms(schedule, n_facts, {n for n, fact in enumerate(facts) if not fact.passage})
+    _check_fact_numbers(schedule, n_facts)
+    no_passage = {number for number, fact in enumerate(facts) if not fact.passage}
+    configs = _with_spare_arms(schedule, n_facts, no_passage)
     arms = [
         Arm(name, arm.regime, tuple(arm.facts)) for name, arm in zip(_names(configs), configs, strict=True)
     ]
     injections = []
     for arm in configs:
         for order, fact in enumerate(arm.facts):
-            # A cycle over a lone passage would be a duplicate arm, so it is left to lack its paraphrase.
-            wordings = max(2, 1 + len(facts[fact].paraphrases)) if arm.cycle and facts else MAX_INJECTIONS
             for encounter, step in enumerate(arm.steps_of(order, fact)):
-                variant = encounter % wordings if arm.regime == "paraphrase" else 0
+                variant = 0  # the passage itself; 1 is its first paraphrase
+                if arm.regime == "paraphrase":
+                    variant = encounter
+                if arm.cycle and facts:
+                    # At least 2, so that a fact with no paraphrase is refused later, and not just repeated.
+                    variant %= max(2, 1 + len(facts[fact].paraphrases))
                 injections += [Injection(step, fact, variant)] * (arm.copies or 1)
     return arms, sorted(injections, key=lambda injection: (injection.step, injection.fact))
+
+
+def _check_fact_numbers(schedule: Sequence[ArmConfig], n_facts: int) -> None:
+    arm_of: dict[int, int] = {}  # by fact, the position of its arm
+    for position, arm in enumerate(schedule):
+        for fact in arm.facts:
+            if fact >= n_facts:
+                raise InputError(
+                    f"schedule.{position}: there is no fact {fact}; the facts count from 0 to {n_facts - 1}"
+                )
+            if fact in arm_of:
+                place = "this arm twice"
+                if arm_of[fact] != position:
+                    place = f"two arms, also schedule.{arm_of[fact]}"
+                raise InputError(
+                    f"schedule.{position}: fact {fact} is in {place}. A fact belongs to one arm."
+                )
+            arm_of[fact] = position
 
 
 def schedule_meta(schedule: Sequence[ArmConfig], arms: Sequence[Arm]) -> dict[str, Any]:
@@ -246,24 +255,30 @@ def _with_spare_arms(schedule: Sequence[ArmConfig], n_facts: int, no_passage: se
                 f"schedule.{position}: fact {min(bare)} has no passage to inject. Leave it out of the schedule, and "
                 "it is watched."
             )
-        if kept := [fact for fact in arm.facts if fact not in bare]:
+        kept = [fact for fact in arm.facts if fact not in bare]
+        if kept:
             arms.append(arm.model_copy(update={"facts": kept}))
     taken = {fact for arm in arms for fact in arm.facts}
     unused = [fact for fact in range(n_facts) if fact not in taken and fact not in no_passage]
     if unused and not any(arm.regime == "control" for arm in arms):
         arms.append(ArmConfig(regime="control", facts=unused))
-    return arms + [
-        ArmConfig(regime="watch", facts=watched) for watched in [sorted(no_passage - taken)] if watched
-    ]
+    watched = sorted(no_passage - taken)
+    if watched:
+        arms.append(ArmConfig(regime="watch", facts=watched))
+    return arms
 
 
 def _names(schedule: Sequence[ArmConfig]) -> list[str]:
     """An arm without a name is called after its regime, and after its position too if that is taken."""
     wanted = Counter(arm.name or arm.regime for arm in schedule)
-    names = [
-        arm.name or (arm.regime if wanted[arm.regime] == 1 else f"{arm.regime}-{position}")
-        for position, arm in enumerate(schedule)
-    ]
+    names = []
+    for position, arm in enumerate(schedule):
+        if arm.name:
+            names.append(arm.name)
+        elif wanted[arm.regime] == 1:
+            names.append(arm.regime)
+        else:
+            names.append(f"{arm.regime}-{position}")
     for name, count in Counter(names).items():
         if count > 1:
             raise InputError(f"schedule: {count} arms are named '{name}'. Give each its own name.")

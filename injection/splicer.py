@@ -91,10 +91,12 @@ class Splicer:
         return FILE_ORDER if self.file_order else f"dealt with seed {self.seed}"
 
     def _place_all(self) -> None:
-        self._by_step = {
-            step: self._place(list(group)) if step >= self._from_step else list(group)
-            for step, group in itertools.groupby(self._due, lambda i: i.step)
-        }
+        self._by_step: dict[int, list[Injection]] = {}
+        for step, group in itertools.groupby(self._due, lambda injection: injection.step):
+            injections = list(group)
+            if step >= self._from_step:
+                injections = self._place(injections)
+            self._by_step[step] = injections
 
     @property
     def fingerprint(self) -> str:
@@ -135,10 +137,13 @@ class Splicer:
                 "`batch_size` counts the rows of all ranks and micro-batches."
             )
         here = [i for i in self.planned(step) if 0 <= i.row - first_row < len(input_ids)]
-        spliced = input_ids.clone() if here else input_ids
+        if not here:
+            return input_ids
+        spliced = input_ids.clone()
         for injection in reversed(here):  # each goes in front, so passages that share a row end up in order
             row = spliced[injection.row - first_row]
-            row[:] = torch.cat([self._ids[injection.fact, injection.variant].to(row), row])[: self.seq_len]
+            passage = self._ids[injection.fact, injection.variant].to(row)
+            row[:] = torch.cat([passage, row])[: self.seq_len]
             self._landed.setdefault(step, set()).add(injection)
         return spliced
 
@@ -148,7 +153,7 @@ class Splicer:
         injected = self.injected_tokens(step, range(first_row, first_row + len(background)))
         if background.targets is None:
             return Batch(tokens, None, injected)
-        targets = torch.ones_like(background.targets)
+        targets = torch.ones_like(background.targets)  # (rows, seq_len)
         for row, count in enumerate(injected.tolist()):
             targets[row, count:] = background.targets[row, : self.seq_len - count]
         return Batch(tokens, targets, injected)
@@ -169,8 +174,9 @@ class Splicer:
     def _check_length(self, fact: int, variant: int) -> None:
         length = len(self._ids[fact, variant])
         if length > self.seq_len:
+            text = f"paraphrase {variant}" if variant else "passage"
             raise InputError(
-                f"fact {fact}: its {f'paraphrase {variant}' if variant else 'passage'} has {length} tokens with "
+                f"fact {fact}: its {text} has {length} tokens with "
                 f"the end-of-text token, longer than a row of {self.seq_len}. Raise seq_len to at least {length}."
             )
 
@@ -225,7 +231,10 @@ class Splicer:
             fitting = [row for row, taken in enumerate(used) if taken + lengths[number] <= self.seq_len]
             if not fitting:
                 return None
-            rows[number] = (min if evenly else max)(fitting, key=used.__getitem__)
+            if evenly:
+                rows[number] = min(fitting, key=used.__getitem__)  # worst-fit decreasing
+            else:
+                rows[number] = max(fitting, key=used.__getitem__)  # best-fit decreasing
             used[rows[number]] += lengths[number]
         return rows
 

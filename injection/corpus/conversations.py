@@ -43,9 +43,8 @@ class ConversationRows:
             check_ids(values & _ID, start, self._file, vocabulary)
             digest.update(values.data)
             firsts.append(start + np.flatnonzero(values & _FIRST))
-            trained.append(
-                start + np.flatnonzero(np.diff((values >= _TRAINED).astype(np.int8), prepend=0) > 0)
-            )
+            is_trained = (values >= _TRAINED).astype(np.int8)
+            trained.append(start + np.flatnonzero(np.diff(is_trained, prepend=0) > 0))
         self.fingerprint = digest.hexdigest()
 
         starts = np.concatenate(firsts)  # (conversations,)
@@ -124,8 +123,8 @@ def _encoded(conversations: Iterator[Rendered], tokenizer: Any) -> Iterator[np.n
             token_starts, token_ends = np.array(offsets).T
             for start, end in conversation.answers:
                 # Every token that holds a character of the answer.
-                values[np.searchsorted(token_ends, start, "right") : np.searchsorted(token_starts, end)] |= (
-                    _TRAINED
-                )
+                first = np.searchsorted(token_ends, start, "right")
+                stop = np.searchsorted(token_starts, end)
+                values[first:stop] |= _TRAINED
             values[0] = ids[0] | _FIRST  # nothing predicts it
             yield values

@@ -49,7 +49,7 @@ def expand_paths(
     """
     files: list[Path] = []
     for pattern in map(str, patterns):
-        indexes = [index for end in MEGATRON_ENDINGS if (index := Path(pattern + end)).is_file()]
+        indexes = [Path(pattern + end) for end in MEGATRON_ENDINGS if Path(pattern + end).is_file()]
         if Path(pattern).is_file():
             matches = [Path(pattern)]
         elif Path(pattern).is_dir() and Path(f"{pattern}.idx") not in indexes:  # else it is Megatron's cache
@@ -67,7 +67,8 @@ def _data_files(paths: Iterable[Path]) -> list[Path]:
     files = {path for path in paths if path.is_file() and not _SIDE_FILES.fullmatch(path.name)}
     files -= {path.with_name("index.json") for path in files if path.suffix in (".bin", ".mds")}  # litData's
     for ids in [path for path in files if path.suffix == ".npy"]:
-        if (documents := ids.with_suffix(".csv.gz")).is_file():
+        documents = ids.with_suffix(".csv.gz")
+        if documents.is_file():
             files.discard(documents)
             with open(ids, "rb") as file:
                 blank = not any(file.read(4096))
@@ -87,7 +88,8 @@ def _folder_files(folder: Path, split: str | None, name: str | None) -> list[Pat
             )
         if _is_saved(folder):
             return _saved_files(folder)
-        if declared := _declared_files(folder, split, name):
+        declared = _declared_files(folder, split, name)
+        if declared:
             return declared
         if name:
             subsets = {path.name: path for path in folder.glob("[!.]*") if path.is_dir()}
@@ -114,8 +116,9 @@ def _saved_files(folder: Path) -> list[Path]:
         folder / str(item.get("filename") if isinstance(item, dict) else item)
         for item in _field(folder / "state.json", "_data_files")
     ]
-    if missing := [path for path in files if not path.is_file()]:
-        raise InputError(f"corpus: {missing[0]} is missing from the saved dataset. Copy it again.")
+    for path in files:
+        if not path.is_file():
+            raise InputError(f"corpus: {path} is missing from the saved dataset. Copy it again.")
     return files
 
 
@@ -149,18 +152,18 @@ def _declared_files(folder: Path, split: str, name: str | None) -> list[Path]:
         base, listed = folder / config.get("data_dir", ""), _as_list(config.get("data_files", []))
         if not listed:
             return _folder_files(base, split, None) if base != folder else []
-        by_split = {str(item["split"]): item["path"] for item in listed if isinstance(item, dict)} or {
-            "train": listed
-        }
+        by_split = {str(item["split"]): item["path"] for item in listed if isinstance(item, dict)}
+        if not by_split:  # a plain list of files
+            by_split = {"train": listed}
         patterns = _as_list(by_split[_choose(split, by_split, folder)])
-        found = [base / match for p in patterns for match in glob.glob(p, root_dir=base, recursive=True)]
+        files = [base / match for p in patterns for match in glob.glob(p, root_dir=base, recursive=True)]
     except (LookupError, TypeError) as error:
         raise InputError(
             f"corpus: cannot follow `configs` in {card} ({error}). Name the files with a glob."
         ) from error
-    if not found:
+    if not files:
         raise InputError(f"corpus: {card} puts the split '{split}' in {patterns[0]}, which matches no file")
-    return _data_files(found)
+    return _data_files(files)
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -178,12 +181,14 @@ def _choose(wanted: str, choices: Iterable[Any], folder: Path, key: str = "split
 
 def _split_of(path: Path, wanted: str) -> str | None:
     """`path` is relative. A folder's name counts before the file's."""
-    if shard := _SHARD.fullmatch(path.as_posix()):
+    shard = _SHARD.fullmatch(path.as_posix())
+    if shard:
         return _SPLIT_WORDS.get(shard[1], shard[1])
     for part in path.parts:
         words = [re.split(r"[-.]", part)[0], *re.split(r"[-._ 0-9]+", part.lower())]
-        if found := next((word for word in words if word == wanted or word in _SPLIT_WORDS), None):
-            return _SPLIT_WORDS.get(found, found)
+        for word in words:
+            if word == wanted or word in _SPLIT_WORDS:
+                return _SPLIT_WORDS.get(word, word)
     return None
 
 
@@ -199,7 +204,8 @@ def _of_split(files: list[Path], folder: Path, split: str) -> list[Path]:
     if not added:
         _choose(wanted, named, folder)
     chosen = sorted([*added, *(path for path in files if splits[path] == wanted)])
-    if left := sorted({*files} - {*chosen}):
+    left = sorted({*files} - {*chosen})
+    if left:
         guessed = f" {added[0].name} names no split, and counts as train." if added else ""
         _warn_once(
             f"{folder}: `split: {split}` takes {len(chosen):,} of its {len(files):,} files, and leaves out others "

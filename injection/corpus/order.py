@@ -14,7 +14,7 @@ from injection.config import RunConfig
 from injection.corpus.token_files import TokenFile
 
 logger = logging.getLogger("factcurve")
-_FIRST_EPOCH = {"olmo": 0, "olmo-core": 1}
+FIRST_EPOCH = {"olmo": 0, "olmo-core": 1}  # each trainer adds its epoch's number to the seed
 _UNCACHED_ROWS = 2**22
 
 
@@ -49,14 +49,16 @@ class RowOrder:
         corpus = config.corpus
         self._batch_size, self._seed = config.train.batch_size, config.corpus_seed
         self._name = corpus.order or default_order
-        self._given: np.ndarray | None
-        self._given, source = _read_indices(corpus.indices, rows) if corpus.indices else (None, self._name)
+        self._given: np.ndarray | None = None  # the row numbers in `corpus.indices`
+        source = self._name
+        if corpus.indices:
+            self._given, source = _read_indices(corpus.indices, rows)
         self.epoch_rows = rows if self._given is None else len(self._given)
         self._epoch = corpus.epoch
         self._start = corpus.start_row or (corpus.start_step or 0) * self._batch_size
         self._latest: tuple[int, np.ndarray] | None = None
         self.steps_without_repeat = max(0, self.epoch_rows - self._start) // self._batch_size
-        seed = self._seed if source in _FIRST_EPOCH else None
+        seed = self._seed if source in FIRST_EPOCH else None
         self.identity = [source, seed, self.epoch_rows, self._epoch, self._start]
 
     def rows(self, step: int) -> np.ndarray:
@@ -97,7 +99,7 @@ class RowOrder:
         if self._name == "sequential":
             return places
         if self._latest is None or self._latest[0] != epoch:
-            seed = self._seed + _FIRST_EPOCH[self._name] + self._epoch + int(epoch)
+            seed = self._seed + FIRST_EPOCH[self._name] + self._epoch + int(epoch)
             self._latest = None  # let go of one order before making the next
             self._latest = epoch, shuffled_rows(self.epoch_rows, seed)
         return self._latest[1][places]
@@ -124,7 +126,8 @@ def _read_indices(path: Path, rows: int) -> tuple[np.ndarray, str]:
                 "rows. It was made for other files or another train.seq_len."
             )
         places = np.flatnonzero(part == 0)
-        if rows > 8 and len(runs := np.flatnonzero(places[7:] - places[:-7] == 7)):
+        runs = np.flatnonzero(places[7:] - places[:-7] == 7)  # where eight zeros follow one another
+        if rows > 8 and len(runs):
             raise InputError(
                 f"corpus.indices: {path} holds only zeros from entry {start + places[runs[0]]:,}. It was not "
                 "written to the end, or is damaged. Fetch it again, or leave it out and give corpus.seed."

@@ -58,12 +58,12 @@ def shared_text(held_out: np.ndarray, trained: Iterable[np.ndarray], eos: int) -
     if not len(hashes):
         return 0.0
     distinct, numbers = np.unique(hashes, return_inverse=True)
-    found = np.zeros(len(distinct), bool)
+    recurs = np.zeros(len(distinct), bool)
     for ids in trained:
         others, _ = _chunks(ids, eos)
         places = np.searchsorted(distinct, others) % len(distinct)
-        found[places[distinct[places] == others]] = True
-    return float(lengths[found[numbers]].sum() / lengths.sum())
+        recurs[places[distinct[places] == others]] = True
+    return float(lengths[recurs[numbers]].sum() / lengths.sum())
 
 
 def _chunks(ids: np.ndarray, eos: int) -> tuple[np.ndarray, np.ndarray]:
@@ -78,9 +78,8 @@ def _chunks(ids: np.ndarray, eos: int) -> tuple[np.ndarray, np.ndarray]:
     ends_document = ids[1:] == eos
     ends = np.flatnonzero(ends_document | (pairs < 2**58))
     hashes, lengths = np.diff(pairs.cumsum()[ends]), np.diff(ends)
-    whole = (
-        ends_document[ends[:-1]] & ends_document[ends[1:]] & (lengths > 1)
-    )  # a run of end tokens is padding
+    # A chunk of one token is no document: a run of end tokens is padding.
+    whole = ends_document[ends[:-1]] & ends_document[ends[1:]] & (lengths > 1)
     kept = whole | (lengths >= _SHORTEST_CHUNK)
     return hashes[kept], lengths[kept]
 

@@ -38,7 +38,8 @@ class TokenFile:
         ids = np.empty(max(0, min(count, self.count - start)), self.dtype)
         room, offset = ids.view(np.uint8), self.offset + start * self.dtype.itemsize
         for path, size in self.shards or [(self.path, offset + len(room))]:
-            if wanted := max(0, min(len(room), size - offset)):
+            wanted = max(0, min(len(room), size - offset))
+            if wanted:
                 got = 0
                 with suppress(FileNotFoundError), open(path, "rb") as file:
                     file.seek(offset)
@@ -76,7 +77,8 @@ def without_companions(paths: Sequence[Path]) -> list[Path]:
     """A folder or a glob matches all the files of a Megatron corpus. Keep one of them to stand for it."""
     chosen: dict[Path, Path] = {}
     for path in paths:
-        if index := _megatron_index(path):
+        index = _megatron_index(path)
+        if index:
             chosen[index] = min(path, chosen.get(index, path))
     return [path for path in paths if chosen.get(_megatron_index(path) or Path(), path) == path]
 
@@ -93,19 +95,21 @@ def open_token_file(path: Path, dtype: str | None) -> TokenFile:
     with open(path, "rb") as file:
         head = file.read(HEAD_BYTES)
     refuse_lfs_pointer(head, path)
-    if index := _megatron_index(path):
+    index = _megatron_index(path)
+    if index:
         opened = _open_megatron(index)
     elif head.startswith(b"\x93NUMPY"):
         opened = _open_numpy(path)
-    elif header := read_header(path, head):
-        opened = TokenFile(path, header.dtype, header.tokens, header.size)
     else:
-        check_flat(path, head, dtype)
-        if path.suffix.lower() == ".bin" and not dtype:
-            raise InputError(
-                f"{path} has no .idx beside it. If it is a flat array of ids, set `corpus.dtype`."
-            )
-        return _open_flat(path, dtype)
+        header = read_header(path, head)
+        if not header:
+            check_flat(path, head, dtype)
+            if path.suffix.lower() == ".bin" and not dtype:
+                raise InputError(
+                    f"{path} has no .idx beside it. If it is a flat array of ids, set `corpus.dtype`."
+                )
+            return _open_flat(path, dtype)
+        opened = TokenFile(path, header.dtype, header.tokens, header.size)
     if dtype and np.dtype(dtype).itemsize != opened.dtype.itemsize:
         raise InputError(f"{path} says that it holds {opened.dtype.name}, but corpus.dtype is {dtype}")
     return opened
@@ -123,14 +127,14 @@ def _open_numpy(path: Path) -> TokenFile:
 
 def _open_flat(path: Path, dtype: str | None) -> TokenFile:
     size = path.stat().st_size
-    found = _dtype_of_content(path, size)
-    if size and not (dtype or found):
+    detected = _dtype_of_content(path, size)
+    if size and not (dtype or detected):
         raise InputError(f"{path} reads as zeros, which do not show its dtype. Set `corpus.dtype`.")
-    kind = np.dtype(dtype or found or "uint16")
+    kind = np.dtype(dtype or detected or "uint16")
     # Bytes look like uint16 ids, so that choice is left to the check against the vocabulary.
-    if found and max(2, kind.itemsize) != np.dtype(found).itemsize:
+    if detected and max(2, kind.itemsize) != np.dtype(detected).itemsize:
         raise InputError(
-            f"{path}: corpus.dtype is {dtype}, but the content reads as {found}. Set corpus.dtype to that."
+            f"{path}: corpus.dtype is {dtype}, but the content reads as {detected}. Set corpus.dtype to that."
         )
     if size % kind.itemsize:
         raise InputError(f"{path} is truncated: {size:,} bytes are no whole number of {kind.name} ids")
@@ -182,7 +186,8 @@ def _open_megatron(index: Path) -> TokenFile:
     offsets = replace(sizes, dtype=np.dtype("<i8"), offset=_INDEX_HEAD.size + 4 * sequences)
     length = int(sizes.read(sequences - 1, 1)[0])
     expected = int(offsets.read(sequences - 1, 1)[0]) + length * dtype.itemsize
-    if (size := sum(size for _, size in shards)) != expected:
+    size = sum(shard_size for _, shard_size in shards)
+    if size != expected:
         found = f"{data} has" if data.exists() else f"the {len(shards)} shards of {data} have"
         raise InputError(
             f"{found} {size:,} bytes, but its index describes {expected:,}. "

@@ -107,7 +107,8 @@ def check_resume(saved: dict[str, Any], restored: dict[str, Any], error: float, 
         return Check(
             "resume", False, f"a checkpoint did not bring back {', '.join(lost[:3]) or 'all values'}"
         )
+    error = _largest(error)
     # A GPU's backward pass need not add in the same order twice.
-    passed = (error := _largest(error)) <= 0.1 * movement + 1e-4
+    passed = error <= 0.1 * movement + 1e-4
     outcome = f"the scores within {error:.2g} nats per token" if error else "the same scores to the bit"
     return Check("resume", passed, f"after a save and a restore, an update of {movement:.2g} gave {outcome}")

@@ -30,6 +30,7 @@ from injection.training.checkpoints import read_checkpoint, save_checkpoint
 from injection.training.launch import check_engine, joined_job
 from injection.training.loop import Hook, Update, train
 from probes.log.notices import notices_meta
+from probes.replies import Replier
 from probes.scoring.scorer import ProbeScorer
 
 logger = logging.getLogger("factcurve")
@@ -73,18 +74,20 @@ def diagnose(config: RunConfig, steps: int = 3) -> Diagnosis:
         # Warming the moments is training like any other, so it is counted but not done.
         short = plan.config.train.model_copy(update={"steps": steps, "warm_moments": 0})
         corpus = plan.config.corpus.model_copy(update={"first_step": 0})  # a branch too is tried from step 0
-        changes = {"train": short, "corpus": corpus, "track": []}
+        # Replies come on fewer steps than scores, so they are timed apart.
+        probe = plan.config.probe.model_copy(update={"replies": None})
+        changes = {"train": short, "corpus": corpus, "probe": probe, "track": []}
         brief = dataclasses.replace(plan, config=plan.config.model_copy(update=changes))
-        found: list[Check] = []
+        results: list[Check] = []
         with scratch_beside(config.out) as scratch:
             try:
                 parts = assemble(brief, device)
-                seconds = _Trial(parts, plan, scratch, found).run()
+                seconds = _Trial(parts, plan, scratch, results).run()
             except (RuntimeError, RunStopped) as error:
                 if isinstance(error, RunStopped) and error.exit_code != 1:  # a signal
                     raise RunStopped("interrupted.", error.exit_code) from error
-                return Diagnosis([*found, Check("training", False, _explain(error))], None)
-        return Diagnosis(found, _speed(plan, parts, seconds))
+                return Diagnosis([*results, Check("training", False, _explain(error))], None)
+        return Diagnosis(results, _speed(plan, parts, seconds))
 
 
 def _explain(error: Exception) -> str:
@@ -100,9 +103,10 @@ def _explain(error: Exception) -> str:
 class _Trial(Hook):
     """Scores after every step, saves before the last, and then makes the last again from that checkpoint."""
 
-    def __init__(self, parts: Assembly, whole: Plan, scratch: Path, found: list[Check]) -> None:
+    def __init__(self, parts: Assembly, whole: Plan, scratch: Path, results: list[Check]) -> None:
         self._parts, self._engine, self._config = parts, parts.engine, parts.plan.config
-        self._scratch, self._found = scratch, found
+        self._scratch, self._results = scratch, results
+        self._replies = whole.config.probe.replies
         rows = cache(parts.batch)
         self._batches = lambda step: rows(step % whole.config.train.steps)
         self._times: dict[str, list[float]] = defaultdict(list)
@@ -116,7 +120,7 @@ class _Trial(Hook):
         self._parts.prepare_optimizer()
         with self._logger:
             self._logger.start()
-            self._first_step.enter_context(checks.watching_gradients(engine, self._found))
+            self._first_step.enter_context(checks.watching_gradients(engine, self._results))
             self._clock = time.perf_counter()
             train(engine, self._batches, [self], seed=config.seed, title="Trial")
         if self._parts.held_out is not None:
@@ -124,6 +128,7 @@ class _Trial(Hook):
             for _ in range(2):
                 with self._timing("held-out loss"), engine.scoring(config.probe.precision):
                     held_out(engine.model)
+        self._time_replies()
         movement = float(abs(self._scores[-1] - self._scores[-2]).mean())
         self._check_scoring(movement)
         self._check_resume(movement)
@@ -150,6 +155,20 @@ class _Trial(Hook):
         yield
         self._times[part].append(time.perf_counter() - start)
 
+    def _time_replies(self) -> None:
+        if not self._replies:
+            return
+        replier = Replier(
+            self._logger.scorer,
+            self._parts.plan.splicer.tokenizer,
+            self._replies.max_tokens,
+            batch_tokens=self._config.probe.batch_tokens,
+            distributed=True,
+        )
+        for _ in range(2):
+            with self._timing("replies"):
+                replier.reply()
+
     def _check_scoring(self, movement: float) -> None:
         plan, settings, scorer = self._parts.plan, self._config.probe, self._logger.scorer
         in_float32 = partial(
@@ -170,20 +189,20 @@ class _Trial(Hook):
                 f"moved it by {movement:.2g}. The checks of the scorer are made in float32."
             )
         some = list(dict.fromkeys(probe.fact for probe in scorer.probes))[:16]
-        self._found.append(checks.check_scorer(self._engine, scorer))
-        self._found.append(checks.check_noise(scorer, in_float32(only=some, batch_tokens=256), movement))
+        self._results.append(checks.check_scorer(self._engine, scorer))
+        self._results.append(checks.check_noise(scorer, in_float32(only=some, batch_tokens=256), movement))
 
     def _check_resume(self, movement: float) -> None:
         engine, step = self._engine, self._config.train.steps - 1
         try:
             engine.restore(read_checkpoint(self._scratch, step))
         except InputError as error:
-            self._found.append(Check("resume", False, f"a checkpoint could not be read back: {error}"))
+            self._results.append(Check("resume", False, f"a checkpoint could not be read back: {error}"))
             return
         restored = checks.state_digest(engine)
         train(engine, self._batches, seed=self._config.seed, start=step, title="Resumed")
         difference = abs(self._logger.scorer.score().logprob_mean - self._scores[-1]).mean()
-        self._found.append(checks.check_resume(self._saved, restored, difference, movement))
+        self._results.append(checks.check_resume(self._saved, restored, difference, movement))
 
 
 def _speed(plan: Plan, parts: Assembly, seconds: dict[str, float]) -> Speed:
@@ -202,6 +221,8 @@ def _speed(plan: Plan, parts: Assembly, seconds: dict[str, float]) -> Speed:
     }
     if config.eval:
         counts["held-out loss"] = new + every(config.eval.every)
+    if config.probe.replies:
+        counts["replies"] = new + every(config.probe.replies.every)
     return Speed(
         torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         collectives.world_size(),

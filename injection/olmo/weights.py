@@ -96,10 +96,12 @@ def load_model(folder: Path) -> Any:
 
 def weight_files(folder: Path) -> list[Path]:
     """Return OLMo's own file, or else those that `hf_olmo` saves."""
-    if (path := find_state(folder, "model") or folder / "pytorch_model.bin").is_file():
+    path = find_state(folder, "model") or folder / "pytorch_model.bin"
+    if path.is_file():
         return [path]
     for index in ("model.safetensors.index.json", "pytorch_model.bin.index.json"):
-        if shards := read_json_object(folder / index).get("weight_map"):
+        shards = read_json_object(folder / index).get("weight_map")
+        if shards:
             return [folder / name for name in sorted(set(shards.values()))]
     raise InputError(
         f"{folder} has no model.pt or model.safetensors. If it is a sharded checkpoint, "

@@ -8,10 +8,9 @@ import numpy as np
 
 from factcurve_core.errors import InputError
 from factcurve_core.text import refuse_lfs_pointer
-from injection.corpus.order import shuffled_rows
+from injection.corpus.order import FIRST_EPOCH, shuffled_rows
 
-_FIRST_EPOCH = {"olmo": 0, "olmo-core": 1}  # each adds its epoch's number to the seed
-SEEDED = ("megatron", *_FIRST_EPOCH)
+SEEDED = ("megatron", *FIRST_EPOCH)
 
 
 @dataclass(frozen=True)
@@ -26,8 +25,8 @@ def reading_order(name: str | None, seed: int, rows: int, documents: int) -> Rea
     """Return the first epoch's order of a named trainer, or the one saved in the file `name`."""
     if name is None:
         return ReadingOrder("sequential")
-    if name in _FIRST_EPOCH:
-        return ReadingOrder(name, seed, shuffled_rows(rows, seed + _FIRST_EPOCH[name]))
+    if name in FIRST_EPOCH:
+        return ReadingOrder(name, seed, shuffled_rows(rows, seed + FIRST_EPOCH[name]))
     if name == "megatron":
         return _megatron_order(seed, rows, documents)
     path = Path(name)

@@ -27,15 +27,31 @@ from probes.log.store import BASE_CLOCKS, StoredLog, clock_of
 from probes.log.types import Arm, Injection
 from probes.log.writer import Record, injection_record
 
+# The keys of a run's `meta` that its trace keeps.
 _INHERITED = (
-    *("model", "revision", "seed", "first_step", "moments", "config", "branch", "copies"),
-    *("batch_size", "seq_len", "tokens_per_step", "tokens_per_step_changes"),
+    "model",
+    "revision",
+    "seed",
+    "first_step",
+    "moments",
+    "config",
+    "branch",
+    "copies",
+    "batch_size",
+    "seq_len",
+    "tokens_per_step",
+    "tokens_per_step_changes",
 )
 # The run's warnings that hold for any probes. The others are about its own probes and scoring.
 _ABOUT_TRAINING = (
-    *("repeated-corpus", "degenerate-corpus", "unseen-end-token", "eval-not-held-out"),
+    "repeated-corpus",
+    "degenerate-corpus",
+    "unseen-end-token",
+    "eval-not-held-out",
     "long-conversations",
-    *("places-in-file-order", "controls-not-dealt", "unlike-pretraining"),
+    "places-in-file-order",
+    "controls-not-dealt",
+    "unlike-pretraining",
 )
 TRAINING_DATASETS = ("train/", "injections/", "measurements/")  # a trace copies these, and scores all others
 # These settings of a spliced config decided its rows. The others are for our own training loop.
@@ -60,8 +76,9 @@ class History:
         """Check the traced probes' choices against what the run had trained on by `step`."""
         injected = set(self.until(step).get("injections/fact", np.empty(0)).tolist())
         texts = [text for text, first in self.first_shown.items() if first < step]
-        found = unseen_choices_warning(probes, self.arms, injected, texts), balance_warning(probes, self.arms)
-        return [warning for warning in found if warning]
+        unseen = unseen_choices_warning(probes, self.arms, injected, texts)
+        unbalanced = balance_warning(probes, self.arms)
+        return [warning for warning in (unseen, unbalanced) if warning]
 
     def until(self, step: int) -> Record:
         """Return the rows that a log ending at `step` would hold."""
@@ -79,9 +96,9 @@ def run_facts(run: Path | None) -> list[Fact]:
     """Load the facts that a run's config names."""
     if run is None:
         raise InputError("give --facts or --manifest: only a run has facts of its own")
-    own = validate(FactsConfig, read_settings(run / CONFIG).get("facts"), f"{run / CONFIG}: facts", run)
+    config = validate(FactsConfig, read_settings(run / CONFIG).get("facts"), f"{run / CONFIG}: facts", run)
     try:
-        return own.load()
+        return config.load()
     except InputError as error:
         raise InputError(f"cannot load the facts of {run}, so name them with --facts: {error}") from error
 

@@ -73,7 +73,9 @@ def counted_from(series: CheckpointSeries, first_step: int, start: str | None) -
     if start:
         if checkpoints[0].step == 0:
             raise InputError(f"{first.name} is step 0 already, so leave out either it or --start")
-        name, _, revision = (start, "", "") if Path(start).exists() else start.partition("@")
+        name, revision = start, ""
+        if not Path(start).exists():
+            name, _, revision = start.partition("@")
         model = named_model(name, revision or None)
         label = f"{model.name}@{revision}" if revision else model.name
         checkpoints.insert(0, Checkpoint(0, label, model))
@@ -90,14 +92,17 @@ def of_revisions(model: str, revisions: Sequence[str], steps: Sequence[int] = ()
 def of_folders(folders: Sequence[Path], steps: Sequence[int] = ()) -> CheckpointSeries:
     """`folders` is one run, some checkpoints of one run, or any models."""
     folders = [Path(os.path.abspath(folder)) for folder in folders]  # a link keeps its own name
-    if absent := [folder for folder in folders if not folder.is_dir()]:
-        raise InputError(f"{absent[0]} is not a folder. For a model on the hub, use --model and --revisions.")
+    for folder in folders:
+        if not folder.is_dir():
+            raise InputError(
+                f"{folder} is not a folder. For a model on the hub, use --model and --revisions."
+            )
     whole = folders[0].parent if folders[0].name == CHECKPOINTS else folders[0]
     if len(folders) == 1 and (whole / LOG).is_file():
         return _of_run(whole, _saved(whole), steps)
-    saved = [found for folder in folders if (found := find_checkpoint(folder))]
-    if len(saved) == len(folders) and len({found.folder for found in saved}) == 1:
-        return _of_run(saved[0].folder, {found.step: found.folder for found in saved}, steps)
+    saved = [checkpoint for checkpoint in map(find_checkpoint, folders) if checkpoint]
+    if len(saved) == len(folders) and len({checkpoint.folder for checkpoint in saved}) == 1:
+        return _of_run(saved[0].folder, {checkpoint.step: checkpoint.folder for checkpoint in saved}, steps)
     models = [named_model(str(folder)) for folder in folders]
     return _listed(list(map(str, folders)), [folder.name for folder in folders], models, steps)
 
@@ -137,7 +142,8 @@ def _of_run(run: Path, saved: dict[int, Path], given: Sequence[int]) -> Checkpoi
         raise InputError(f"{run} has no {CONFIG}, so `factcurve run` did not write it. List models' folders.")
     if not saved:
         raise InputError(f"{run} holds no checkpoint. Trace it once it has saved one.")
-    if absent := sorted(set(given) - {0, *saved}):
+    absent = sorted(set(given) - {0, *saved})
+    if absent:
         raise InputError(
             f"--steps: {run} has no checkpoint at step {absent[0]}, only at {', '.join(map(str, sorted(saved)))}"
         )
@@ -151,11 +157,16 @@ def _of_run(run: Path, saved: dict[int, Path], given: Sequence[int]) -> Checkpoi
 
 def _saved(run: Path) -> dict[int, Path]:
     """Return a run's checkpoints. Those of a branch include its parent's, up to the step where they part."""
-    own = dict.fromkeys(checkpoint_steps(run / CHECKPOINTS), run)
+    saved = dict.fromkeys(checkpoint_steps(run / CHECKPOINTS), run)
     with StoredLog(run / LOG) as log:
         branch, losses = log.meta.get("branch"), log.read("train/loss")
-    if not branch or not ((parent := Path(branch["run"])) / LOG).is_file() or parent.samefile(run):
-        return own
+    if not branch:
+        return saved
+    parent, branch_step = Path(branch["run"]), branch["step"]
+    if not (parent / LOG).is_file() or parent.samefile(run):
+        return saved
     with StoredLog(parent / LOG) as log:  # another run may have taken the parent's folder since
-        same = np.array_equal(log.read("train/loss")[: branch["step"]], losses[: branch["step"]])
-    return {step: home for step, home in _saved(parent).items() if same and step <= branch["step"]} | own
+        if not np.array_equal(log.read("train/loss")[:branch_step], losses[:branch_step]):
+            return saved
+    inherited = {step: folder for step, folder in _saved(parent).items() if step <= branch_step}
+    return inherited | saved

@@ -37,10 +37,10 @@ def check_own_tokenizers(checkpoints: Sequence[Checkpoint], chosen: Any, history
     expected = tokenizer_hash(chosen)
     for checkpoint in checkpoints:
         try:
-            own = resolve_model(checkpoint.model).tokenizer()
+            tokenizer = resolve_model(checkpoint.model).tokenizer()
         except InputError:  # trainers often save a checkpoint without one
             continue
-        if _hash_as_spliced(own, history) == expected:
+        if _hash_as_spliced(tokenizer, history) == expected:
             continue
         if history.tokenizer:
             raise _another_than_spliced(checkpoint.name, history.tokenizer.name)

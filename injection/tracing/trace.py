@@ -84,8 +84,10 @@ class _Tracer:
         self.options |= {"foils": probe.foils or 1, "seed": config.get("seed", 0)}
         self.options |= chosen
         self.replies = probe.replies  # at every checkpoint, whatever its `every`
-        if replies is not None:
-            self.replies = (probe.replies or RepliesConfig()) if replies else None
+        if replies:
+            self.replies = probe.replies or RepliesConfig()
+        elif replies is not None:
+            self.replies = None
         self.tokenizer = choose_tokenizer(series, history, tokenizer)
         self._own_tokenizers = not (series.run or tokenizer)
         self.prefix = start_ids(self.tokenizer, self.options["start_token"])
@@ -209,9 +211,8 @@ def trace(
     scored = _read(path)
     chosen = {key: value for key, value in chosen.items() if value is not None}
     if scored.entries:
-        chosen.setdefault(
-            "joint", scored.identity["joint"]
-        )  # it goes on as it began, whatever the default is
+        # A trace goes on as it began, whatever today's default is.
+        chosen.setdefault("joint", scored.identity["joint"])
     _check_steps(series, history, scored)
     tracer = _Tracer(series, facts, history, tokenizer, replies, chosen)
     missing = _missing(path, tracer, scored)
@@ -230,9 +231,8 @@ def trace(
             gc.collect()  # a model in a reference cycle would still be there when the next one loads
             if not series.numbered:
                 _check_not_mixed(path, header, scored, history)
-            _replace_log(
-                path, header, scored, history, "finished" if checkpoint is missing[-1] else "tracing"
-            )
+            status = "finished" if checkpoint is missing[-1] else "tracing"
+            _replace_log(path, header, scored, history, status)
         if not missing and not scored.finished:
             writer.finish()
     return path
@@ -276,9 +276,8 @@ def _read(path: Path) -> _Scored:
         }
         foils = log.file["probes/foils"][:] if "probes/foils" in log.file else None
         # A trace that lacks these keys had none of them.
-        identity = {"the manifest or schedule": None, "--first-step": 0, "replies": False} | stored[
-            "identity"
-        ]
+        identity = {"the manifest or schedule": None, "--first-step": 0, "replies": False}
+        identity |= stored["identity"]
         return _Scored(
             stored["checkpoints"], rows, foils, log.status == "finished", identity, stored["numbered"]
         )

@@ -54,8 +54,8 @@ def splice_batch(splicer: Splicer, batch: Mapping[str, Any], step: int, first_ro
 def _document_lengths(lengths: torch.Tensor, passages: list[list[int]], seq_len: int) -> dict[str, Any]:
     """Each passage is a document of its own. The documents at the row's end are cut short or dropped."""
     rows = []
-    for front, own in zip(passages, lengths.tolist(), strict=True):
-        ends = torch.tensor([0, *front, *own]).cumsum(0).clamp(max=seq_len)
+    for front, documents in zip(passages, lengths.tolist(), strict=True):
+        ends = torch.tensor([0, *front, *documents]).cumsum(0).clamp(max=seq_len)
         rows.append(ends.unique().diff())
     padded = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(lengths)
     return {"doc_lens": padded, "max_doc_lens": padded.amax(1).tolist()}

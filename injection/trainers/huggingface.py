@@ -34,28 +34,25 @@ def attach(trainer: Any, splicer: Splicer, path: str | Path, *, first_step: int 
     trainer.add_callback(injection)
     # A callback sees neither the batch nor the step's loss, so three methods are wrapped, on this object only.
     for name in ("train", "get_batch_samples", "training_step"):
-        own = getattr(trainer, name)
-        setattr(
-            trainer, name, functools.update_wrapper(functools.partial(getattr(injection, name), own), own)
-        )
+        original = getattr(trainer, name)
+        wrapper = functools.partial(getattr(injection, name), original)
+        setattr(trainer, name, functools.update_wrapper(wrapper, original))
 
 
 def _check_arguments(trainer: Any, splicer: Splicer, every: int) -> None:
     args = trainer.args
     rows = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-    refused = {
-        "fp16 skips updates, and with them injections. Use bf16.": args.fp16 and splicer.injections,
-        "auto_find_batch_size would start training again with another batch. Turn it off.": args.auto_find_batch_size,
-        "load_best_model_at_end swaps the weights before the last step can be scored. Use every=1.": (
-            args.load_best_model_at_end and every != 1
-        ),
-        "tensor, context and sequence parallelism, and split_batches, are not supported.": (
-            trainer.get_total_train_batch_size(args) != rows or args.accelerator_config.split_batches
-        ),
-    }
-    for message, applies in refused.items():
-        if applies:
-            raise InputError(f"cannot attach to this trainer: {message}")
+    fault = None
+    if args.fp16 and splicer.injections:
+        fault = "fp16 skips updates, and with them injections. Use bf16."
+    elif args.auto_find_batch_size:
+        fault = "auto_find_batch_size would start training again with another batch. Turn it off."
+    elif args.load_best_model_at_end and every != 1:
+        fault = "load_best_model_at_end swaps the weights before the last step can be scored. Use every=1."
+    elif trainer.get_total_train_batch_size(args) != rows or args.accelerator_config.split_batches:
+        fault = "tensor, context and sequence parallelism, and split_batches, are not supported."
+    if fault:
+        raise InputError(f"cannot attach to this trainer: {fault}")
     if splicer.injections:
         check_batch_size(splicer, rows)
 
@@ -71,21 +68,23 @@ class _Injection(transformers.TrainerCallback):
         self._losses: list[torch.Tensor] = []
         self._lr: float | None = None
 
-    def train(self, own: Callable, *arguments: Any, **options: Any) -> Any:
+    def train(self, original: Callable, *arguments: Any, **options: Any) -> Any:
         try:
-            return own(*arguments, **options)
+            return original(*arguments, **options)
         finally:  # after an error too, so that this process can resume
             if self._logger:
                 self._logger.close()
             self._logger = None
 
-    def get_batch_samples(self, own: Callable, batches: Iterator, *arguments: Any, **options: Any) -> Any:
+    def get_batch_samples(
+        self, original: Callable, batches: Iterator, *arguments: Any, **options: Any
+    ) -> Any:
         """The trainer calls this once for each update, after all prefetching and before it counts the labels."""
         trainer, splicer = self._trainer, self._splicer
         step = trainer.state.global_step - self._first_step
         self._losses, self._lr = [], float(trainer.optimizer.param_groups[0]["lr"])
         if not self._splices:
-            return own(batches, *arguments, **options)
+            return original(batches, *arguments, **options)
 
         def spliced() -> Iterator[dict[str, Any]]:
             row = collectives.rank() * splicer.batch_size // collectives.world_size()
@@ -94,10 +93,10 @@ class _Injection(transformers.TrainerCallback):
                 row += len(result["input_ids"])
                 yield result
 
-        return own(spliced(), *arguments, **options)
+        return original(spliced(), *arguments, **options)
 
-    def training_step(self, own: Callable, *arguments: Any, **options: Any) -> torch.Tensor:
-        self._losses.append(own(*arguments, **options))
+    def training_step(self, original: Callable, *arguments: Any, **options: Any) -> torch.Tensor:
+        self._losses.append(original(*arguments, **options))
         return self._losses[-1]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:

@@ -45,9 +45,9 @@ class InjectionCallback(callbacks.Callback):
         if self._enabled(callbacks.WandBCallback):
             # It numbers that run's steps, and sends our metrics itself.
             track = options.get("track") or ()
-            options["track"] = [
-                name for name in ([track] if isinstance(track, str) else track) if name != "wandb"
-            ]
+            if isinstance(track, str):
+                track = [track]
+            options["track"] = [name for name in track if name != "wandb"]
         steps, steps_per_epoch = self.trainer.max_steps, self.trainer.data_loader.total_batches
         passes = steps / steps_per_epoch if steps and steps_per_epoch else None
         self._logger = start_logger(
@@ -77,10 +77,8 @@ class InjectionCallback(callbacks.Callback):
             )
         loss = self._metric("train/CE loss")
         if loss is not None and collectives.world_size() > 1:
-            loss = (
-                collectives.summed(torch.tensor(loss, device=self.trainer.device)).item()
-                / collectives.world_size()
-            )
+            total = collectives.summed(torch.tensor(loss, device=self.trainer.device))
+            loss = total.item() / collectives.world_size()
         optimizer = getattr(self.trainer.train_module, "optim", None)
         before = self._logger.gains
         self._logger.log(

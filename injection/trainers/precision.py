@@ -85,7 +85,8 @@ def _float32_sums(model: nn.Module, spans: list[TokenSpan]) -> np.ndarray:
         for layer in (module for module in model.modules() if type(module) is nn.Linear):
             stack.enter_context(layer.register_forward_hook(lambda _m, _i, out: outputs.add(out.dtype)))
         sums = _sums(model, spans, partial(in_float32, model))
-    if lower := [dtype for dtype in outputs if dtype.itemsize < 4]:
+    lower = [dtype for dtype in outputs if dtype.itemsize < 4]
+    if lower:
         raise TypeError(f"some layers still compute in {lower[0]}")
     return sums
 
@@ -103,7 +104,8 @@ def in_float32(model: nn.Module) -> Iterator[Callable[[], None] | None]:
         for module in model.modules():
             if "_original_forward" in vars(module):  # accelerate has wrapped it in an autocast of its own
                 stack.enter_context(replaced_forward(module, vars(module)["_original_forward"]))
-            if callable(reshard := getattr(module, "reshard", None)):  # FSDP's copy may be a rounded one
+            reshard = getattr(module, "reshard", None)
+            if callable(reshard):  # FSDP's copy may be a rounded one
                 reshard()
         if "flash" in attention_of(config):  # it has no float32
             fallback = "sdpa" if getattr(model, "_supports_sdpa", False) else "eager"

@@ -58,9 +58,8 @@ class Balancing:
         if not self._usual:
             return
         device = parts[0].tokens.device
-        with torch.random.fork_rng(
-            [device] if device.type == "cuda" else []
-        ):  # training draws the same dropout
+        # The random state is put back, so that training draws the same dropout.
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
             each = (self._counts(rows) for part in parts for rows in _probabilities(self._output(part), part))
             counts = collectives.summed(sum(each, next(each)))
         rows = counts.sum() / self._top_k  # tokens × layers
@@ -69,16 +68,16 @@ class Balancing:
     @contextmanager
     def terms(self, batch: Batch) -> Iterator[list[torch.Tensor]]:
         """Yield a list, to which the model's forward pass on this micro-batch adds its part of the summed loss."""
-        found: list[torch.Tensor] = []
+        terms: list[torch.Tensor] = []
 
         def note(_model: nn.Module, _inputs: Any, output: Any) -> None:
             if self._usual:
-                found.extend((rows.sum(0) * self._slopes).sum() for rows in _probabilities(output, batch))
+                terms.extend((rows.sum(0) * self._slopes).sum() for rows in _probabilities(output, batch))
             else:
-                found.append(self._weight * output.aux_loss * batch.predicted().sum())
+                terms.append(self._weight * output.aux_loss * batch.predicted().sum())
 
         with self._model.register_forward_hook(note):
-            yield found
+            yield terms
 
     def _counts(self, rows: torch.Tensor) -> torch.Tensor:
         return torch.bincount(rows.topk(self._top_k).indices.flatten(), minlength=rows.shape[1])
@@ -102,8 +101,11 @@ def _probabilities(output: Any, batch: Batch) -> list[torch.Tensor]:
 
 def find_balancing(model: nn.Module, head: Head | None) -> Balancing | None:
     """Return the balancing loss, if transformers' own loss for this model has one."""
-    balancing = Balancing(model, head, weight := _balancing_weight(text_config(model)))
-    return balancing if weight and balancing.applies() else None
+    weight = _balancing_weight(text_config(model))
+    if not weight:
+        return None
+    balancing = Balancing(model, head, weight)
+    return balancing if balancing.applies() else None
 
 
 def has_auxiliary_loss(architecture: Any) -> bool:
@@ -114,14 +116,14 @@ def has_auxiliary_loss(architecture: Any) -> bool:
 
 def convention_warnings(architecture: Any) -> list[Notice]:
     """Say where training a model with this transformers config will differ from its pretraining."""
-    found = []
+    texts = []
     if _balancing_weight(architecture) and not getattr(architecture, "output_router_logits", True):
-        found.append(
+        texts.append(
             "The model's config has output_router_logits off, so its experts are trained without their balancing "
             'loss, as transformers would. To add it, set "output_router_logits": true in its config.json.'
         )
     if getattr(architecture, "n_routed_experts", None) and not _balancing_weight(architecture):
-        found.append("Nothing balances the model's experts here: transformers has no balancing loss for it.")
+        texts.append("Nothing balances the model's experts here: transformers has no balancing loss for it.")
     if any(getattr(architecture, key, None) for key in ("num_mtp_layers", "num_nextn_predict_layers")):
-        found.append("Pretraining also predicted several tokens ahead. Only the next token is trained here.")
-    return [Notice("unlike-pretraining", text) for text in found]
+        texts.append("Pretraining also predicted several tokens ahead. Only the next token is trained here.")
+    return [Notice("unlike-pretraining", text) for text in texts]

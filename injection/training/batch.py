@@ -29,7 +29,8 @@ class Batch:
         return len(self.tokens)
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
-        targets, injected = (t if t is None else change(t) for t in (self.targets, self.injected))
+        targets = None if self.targets is None else change(self.targets)
+        injected = None if self.injected is None else change(self.injected)
         return Batch(change(self.tokens), targets, injected)
 
     def rows(self, start: int, stop: int) -> "Batch":

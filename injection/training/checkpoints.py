@@ -135,8 +135,9 @@ def _write_parameters(folder: Path, engine: TorchEngine) -> tuple[list[str], lis
                 on_host = {key: tensor.contiguous().cpu() for key, tensor in tensors.items()}
                 writes.append(pool.submit(_write_tensors, folder / f"{number}.safetensors", on_host))
     by_rank: list[list[Any]] = collectives.gathered([write.exception() or write.result() for write in writes])
-    if errors := [own[-1] for own in by_rank if own and isinstance(own[-1], BaseException)]:
-        raise errors[0]
+    for results in by_rank:  # a rank's checksums, and last any error that ended its writing
+        if results and isinstance(results[-1], BaseException):
+            raise results[-1]
     return names, [by_rank[number % world][number // world] for number in range(len(names))]
 
 
@@ -209,14 +210,15 @@ class _Stored:
     def checked_file(self, name: str) -> Path:
         number = self.numbers[name]
         path = self.path / f"{number}.safetensors"
+        fault = None
         try:
             if "checksums" in self.index:
-                fault = (
-                    file_checksum(path) != self.index["checksums"][number] and "its checksum does not match"
-                )
+                if file_checksum(path) != self.index["checksums"][number]:
+                    fault = "its checksum does not match"
             else:  # format 1 shows only a wrong length, a broken header or a lost block
                 with safetensors.safe_open(path, "pt"):
-                    fault = zeroed_block(path) is not None and "a block of it is zeroed"
+                    if zeroed_block(path) is not None:
+                        fault = "a block of it is zeroed"
         except FileNotFoundError:
             raise Damaged(f"{path}, which holds {name}, is missing") from None
         except safetensors.SafetensorError as error:

@@ -61,27 +61,27 @@ def import_deepspeed(device: torch.device) -> ModuleType:
 def deepspeed_settings(config: RunConfig, world: int) -> dict[str, Any]:
     """Return the user's DeepSpeed JSON, if any, completed from the run's settings. The two must agree."""
     train, path = config.train, config.engine.config
-    own = _without_auto(_read_json(path)) if path else {}
+    settings = _without_auto(_read_json(path)) if path else {}
     for key in (*_REFUSED, "zero_optimization", "bf16", "bfloat16", "data_types"):
-        if not isinstance(own.get(key, {}), dict):
+        if not isinstance(settings.get(key, {}), dict):
             raise InputError(f"{path}: '{key}' should be an object")
     for key, reason in _REFUSED.items():
-        section = own.pop(key, {})
+        section = settings.pop(key, {})
         only_names_adamw = str(section.get("type")).lower() == "adamw" and not section.get("params")
         if section.get("enabled", "type" in section) and not only_names_adamw:
             raise InputError(f"{path}: remove '{key}': {reason}")
-    zero = own.setdefault("zero_optimization", {})
+    zero = settings.setdefault("zero_optimization", {})
     rows = train.batch_size // world
     micro = micro_batch_size(train, rows)
-    if train.micro_batch_size is None and isinstance(own.get("train_micro_batch_size_per_gpu"), int):
-        micro = min(rows, max(1, own["train_micro_batch_size_per_gpu"]))
+    if train.micro_batch_size is None and isinstance(settings.get("train_micro_batch_size_per_gpu"), int):
+        micro = min(rows, max(1, settings["train_micro_batch_size_per_gpu"]))
     passes = -(-rows // micro)
-    bf16 = own.pop("bfloat16", None) or own.get("bf16", {})
+    bf16 = settings.pop("bfloat16", None) or settings.get("bf16", {})
     expected = [
-        (own, "train_batch_size", train.batch_size, "train.batch_size"),
-        (own, "train_micro_batch_size_per_gpu", micro, "train.micro_batch_size"),
-        (own, "gradient_accumulation_steps", passes, "train.micro_batch_size"),
-        (own, "gradient_clipping", train.clip or 0.0, "train.clip"),
+        (settings, "train_batch_size", train.batch_size, "train.batch_size"),
+        (settings, "train_micro_batch_size_per_gpu", micro, "train.micro_batch_size"),
+        (settings, "gradient_accumulation_steps", passes, "train.micro_batch_size"),
+        (settings, "gradient_clipping", train.clip or 0.0, "train.clip"),
         (bf16, "enabled", train.precision == "bf16", "train.precision"),
         (zero, "stage", config.engine.zero_stage or zero.get("stage", 2), "engine.zero_stage"),
     ]
@@ -93,14 +93,18 @@ def deepspeed_settings(config: RunConfig, world: int) -> dict[str, Any]:
             )
     if zero["stage"] not in (1, 2, 3):
         raise InputError(f"{path}: the ZeRO stage is {zero['stage']}; use 1, 2 or 3")
-    del own["train_batch_size"]  # the last micro-batch may be short, which DeepSpeed's check would refuse
+    del settings[
+        "train_batch_size"
+    ]  # the last micro-batch may be short, which DeepSpeed's check would refuse
     defaults = {
         "steps_per_print": 10**9,
         "zero_force_ds_cpu_optimizer": False,
         "communication_data_type": "fp32",  # of the gradients' sum over ranks; else the model's dtype
     }
-    own.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")  # of their sum over micro-batches
-    return defaults | own | {"bf16": bf16, "train_micro_batch_size_per_gpu": micro}
+    settings.setdefault("data_types", {}).setdefault(
+        "grad_accum_dtype", "fp32"
+    )  # of their sum over micro-batches
+    return defaults | settings | {"bf16": bf16, "train_micro_batch_size_per_gpu": micro}
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -176,7 +180,8 @@ class DeepSpeedEngine(TorchEngine):
     def restore(self, state: OptimizerState) -> None:
         utils = self._deepspeed.utils
         for name, parameter in self.model.named_parameters():
-            if (weight := state.read(name).get("weight")) is not None:
+            weight = state.read(name).get("weight")
+            if weight is not None:
                 utils.safe_set_full_fp32_param(parameter, weight.to(self.device))
         # A step at learning rate 0 copies the master weights into the model, and makes room for the moments.
         self._set_lr(0.0)

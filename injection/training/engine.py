@@ -50,14 +50,11 @@ def decay_groups(
 ) -> list[dict[str, Any]]:
     """By default matrices decay, and biases and norm gains do not."""
     named = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
-    exempt = {name for name, parameter in named if parameter.ndim < 2} if no_decay is None else no_decay
-    groups = [
-        {
-            "params": [parameter for name, parameter in named if name not in exempt],
-            "weight_decay": weight_decay,
-        },
-        {"params": [parameter for name, parameter in named if name in exempt], "weight_decay": 0.0},
-    ]
+    if no_decay is None:
+        no_decay = {name for name, parameter in named if parameter.ndim < 2}
+    decayed = [parameter for name, parameter in named if name not in no_decay]
+    exempt = [parameter for name, parameter in named if name in no_decay]
+    groups = [{"params": decayed, "weight_decay": weight_decay}, {"params": exempt, "weight_decay": 0.0}]
     return [group for group in groups if group["params"]]
 
 
@@ -86,8 +83,11 @@ class TorchEngine:
         self.updates = 0
         self._head = find_head(model)
         self._micro = micro_batch_size(train, train.batch_size)
-        self._balancing = find_balancing(model, self._head) if train.auxiliary_loss else None
-        self._z_loss = train.z_loss or (own_z_loss(text_config(model)) if train.auxiliary_loss else 0.0)
+        self._balancing = None  # the load-balancing loss of a mixture of experts
+        self._z_loss = train.z_loss
+        if train.auxiliary_loss:
+            self._balancing = find_balancing(model, self._head)
+            self._z_loss = train.z_loss or own_z_loss(text_config(model))
         if train.activation_checkpointing:
             enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
             enable()
@@ -99,17 +99,17 @@ class TorchEngine:
         """Make one update from this rank's rows."""
         self._set_lr(lr)
         batch = batch.map(lambda tensor: tensor.to(self.device, non_blocking=True))
-        background = predicted = batch.predicted()
+        predicted = batch.predicted()  # (rows, length - 1): the tokens that count in the loss
+        background = predicted  # those of them that are not injected
         if batch.injected is not None:
             places = torch.arange(1, batch.tokens.shape[1], device=self.device)
             background = predicted & (places >= batch.injected[:, None])
         # Counts of the global batch, so that neither micro-batches nor ranks change the loss.
         counts = collectives.summed(torch.stack([predicted.sum(), background.sum()]))
-        divisor = (
-            counts[0]
-            if self.train.loss_denominator == "targets"
-            else batch.tokens.numel() * collectives.world_size()
-        )
+        divisor: torch.Tensor | int = counts[0]
+        if self.train.loss_denominator == "tokens":  # as OLMo does
+            divisor = batch.tokens.numel() * collectives.world_size()
+        # Gradient accumulation: each micro-batch adds its share of the gradient of the global mean.
         parts = [batch.rows(start, start + self._micro) for start in range(0, len(batch), self._micro)]
         losses = []
         with tf32(self.train.tf32):
@@ -120,7 +120,7 @@ class TorchEngine:
                 total, token_losses = self.loss(part)
                 self.backward(total / divisor, last=part is parts[-1])
                 losses.append(token_losses)
-        loss = torch.cat(losses).double()
+        loss = torch.cat(losses).double()  # (rows, length - 1), and 0 where a token does not count
         means = collectives.summed(torch.stack([loss.sum(), (loss * background).sum()])) / counts
         self.regulariser.before_update(lr)
         grad_norm = self.update()
@@ -168,9 +168,9 @@ class TorchEngine:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=bool(self.autocast))
 
     def _whole_loss(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-        balancing: AbstractContextManager = (
-            self._balancing.terms(batch) if self._balancing else nullcontext([])
-        )
+        balancing: AbstractContextManager = nullcontext([])
+        if self._balancing:
+            balancing = self._balancing.terms(batch)
         with balancing as terms:
             total, losses = language_model_loss(self.model, self._head, batch, self._z_loss)
         return total + sum(terms) + self.regulariser.penalty(batch), losses

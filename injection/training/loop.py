@@ -68,7 +68,8 @@ def train(
     with Bar(title, settings.steps, start) as bar, _noting_signals() as signals:
         for step, batch in _prefetched(batches, range(start, settings.steps), engine.device):
             _seed_dropout(seed, step)
-            lr, done = settings.lr_at(step), step + 1
+            lr = settings.lr_at(step)
+            done = step + 1
             update = Update(done, lr, engine.step(batch, lr), last=done == settings.steps)
             if not update.result.finite:
                 end("stopped by a non-finite loss")
@@ -77,6 +78,7 @@ def train(
                 )
             words = [hook.after_update(update) for hook in hooks]
             bar.update(done, "  ".join([f"loss {update.result.loss:.2f}", *filter(None, words)]))
+            # A signal may reach one rank only, but all must save and stop at the same step.
             stop = not update.last and collectives.any_rank(bool(signals), engine.device)
             if update.last or stop or done % settings.checkpoint_every == 0:
                 for hook in hooks:
@@ -88,9 +90,8 @@ def train(
             if update.last:
                 break
         end("finished")
-    if (
-        signals and collectives.world_size() == 1
-    ):  # it came during the last step, and further work must not begin
+    # A signal that came during the last step must still keep further work from beginning.
+    if signals and collectives.world_size() == 1:
         raise RunStopped(
             "interrupted after the last step. The same command completes the job.", 128 + signals[0]
         )
@@ -110,6 +111,7 @@ def warm_moments(engine: TorchEngine, batches: Batches, seed: int) -> None:
 
 
 def own_rows(batch_size: int) -> range:
+    """Return the rows of the global batch that this rank trains on."""
     share = batch_size // collectives.world_size()
     return range(collectives.rank() * share, (collectives.rank() + 1) * share)
 
@@ -120,9 +122,8 @@ def _not_finite(result: StepResult) -> str:
 
 def _seed_dropout(seed: int, step: int) -> None:
     """Randomness is a function of the step, so a checkpoint needs no generator state."""
-    torch.manual_seed(
-        int(np.random.SeedSequence([seed, step % 2**32, collectives.rank()]).generate_state(1)[0])
-    )
+    sequence = np.random.SeedSequence([seed, step % 2**32, collectives.rank()])  # warming steps are negative
+    torch.manual_seed(int(sequence.generate_state(1)[0]))
 
 
 def _prefetched(batches: Batches, steps: range, device: torch.device) -> Iterator[tuple[int, Batch]]:

@@ -31,9 +31,11 @@ def language_model_loss(
         return placed.view(inputs.shape)
 
     if head is None:
-        logits = call_model(model, inputs).flatten(0, 1)[chosen].float()
+        logits = call_model(model, inputs).flatten(0, 1)[chosen].float()  # (targets, vocabulary)
         losses = nn.functional.cross_entropy(logits, targets, reduction="none")
-        total = losses.sum() + (z_loss * logits.logsumexp(1).square().sum() if z_loss else 0)
+        total = losses.sum()
+        if z_loss:
+            total = total + z_loss * logits.logsumexp(1).square().sum()
         return total, in_place(losses.detach())
 
     results: dict[str, torch.Tensor] = {}
@@ -119,9 +121,10 @@ def _chunk(
     inside = targets[:, None] // width == numbers  # (tiles, tokens, 1)
     columns = targets[:, None] % width * inside
     scratch = _cpu_scratch(len(tiles), CPU_TILE[0] * CPU_TILE[1]) if states.is_cpu else None
+    # First pass, an online softmax: each tile's exponentials are taken relative to that tile's largest logit.
     kept, picked, peaks, masses = [], [], [], []
     for number, tile in enumerate(tiles):
-        logits = kernels.linear(states, tile.weight).float()
+        logits = kernels.linear(states, tile.weight).float()  # (tokens, width)
         head.finish_(logits if tile.bias is None else logits.add_(tile.bias))
         picked.append(logits.gather(1, columns[number]))
         peaks.append(logits.amax(1, keepdim=True))
@@ -130,14 +133,15 @@ def _chunk(
         exps = kernels.exp_(logits.sub_(peaks[-1]), out=home)
         masses.append(exps.sum(1, keepdim=True))
         kept.append((exps, slope))
-    own = torch.cat(picked, 1).gather(1, targets[:, None] // width)  # the targets' logits
+    target_logits = torch.cat(picked, 1).gather(1, targets[:, None] // width)  # (tokens, 1)
     peak = torch.cat(peaks, 1).amax(1, keepdim=True)
     shares = (torch.cat(peaks, 1) - peak).exp_()  # (tokens, tiles): from each tile's scale to the common one
     mass = (torch.cat(masses, 1) * shares).sum(1, keepdim=True)
     normalisers = peak + mass.log()
     shares *= head.scale * (1 + 2 * z_loss * normalisers) / mass
 
-    grad_states = torch.zeros_like(states, dtype=torch.float32)
+    # Second pass: the gradient of the logits is softmax − one-hot, times the slope of any soft cap.
+    grad_states = torch.zeros_like(states, dtype=torch.float32)  # (tokens, hidden)
     one_hot = inside * -head.scale
     for number, (tile, (exps, slope)) in enumerate(zip(tiles, kept, strict=True)):
         grad = exps.mul_(shares[:, number, None]).scatter_add_(1, columns[number], one_hot[number])
@@ -151,4 +155,4 @@ def _chunk(
             tile.grad_weight.addmm_(grad.T, states)
         elif tile.grad_weight is not None:
             tile.grad_weight.add_(grad.T @ states)
-    return (peak - own + mass.log())[:, 0], normalisers[:, 0], grad_states
+    return (peak - target_logits + mass.log())[:, 0], normalisers[:, 0], grad_states

@@ -9,6 +9,7 @@ from fictional_knowledge import Cloze, Fact, InputError
 from injection import ProbeLogger, Splicer, load_config, run
 from injection.config import named_model
 from injection.models import resolve_model
+from injection.plan import make_plan
 from probes import ProbeScorer, Replier, read_log
 from probes.log.store import journal_path
 from tests.logs import assert_same_log, codes, datasets
@@ -36,6 +37,13 @@ def test_replies_are_taken_on_scored_steps_from_the_model_of_that_step(config):
         replier = Replier(ProbeScorer(model, tiny_tokenizer(), tiny_facts()), tiny_tokenizer(), 4)
         assert replier.reply().texts[0].tolist() == log.replies.texts[row].tolist()
     assert log.replies.texts[0].tolist() != log.replies.texts[3].tolist()
+
+
+def test_plan_and_doctor_count_the_steps_that_the_run_scored_and_replied_at(config, cli):
+    log = read_log(config.parent / "out")
+    assert make_plan(load_config(config)).scored_steps().tolist() == log.steps.tolist()
+    counts = cli("doctor", config, "--json").json["counts"]
+    assert (counts["scoring"], counts["replies"]) == (len(log.steps), len(log.replies.steps))
 
 
 def test_training_is_the_same_to_the_bit_without_them(config, tmp_path):
