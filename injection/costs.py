@@ -52,17 +52,16 @@ class Costs:
 
     @property
     def warnings(self) -> list[str]:
-        warnings = [
-            f"The run needs {decimal(disk.needed)} more of the disk that holds {disk.folder}, which has "
-            f"{decimal(disk.free)} free ({describe_sizes(disk.uses)}). Free some space, or "
-            + (
-                "lower train.keep_checkpoints or move `out`."
-                if "log" in disk.uses
-                else "set FACTCURVE_CACHE."
-            )
-            for disk in self.disks
-            if disk.needed > disk.free
-        ]
+        warnings = []
+        for disk in self.disks:
+            if disk.needed > disk.free:
+                remedy = "set FACTCURVE_CACHE"
+                if "log" in disk.uses:
+                    remedy = "lower train.keep_checkpoints or move `out`"
+                warnings.append(
+                    f"The run needs {decimal(disk.needed)} more of the disk that holds {disk.folder}, which has "
+                    f"{decimal(disk.free)} free ({describe_sizes(disk.uses)}). Free some space, or {remedy}."
+                )
         if self.memory and self.device_memory and self.memory.peak > self.device_memory:
             warnings.append(
                 f"Training needs about {decimal(self.memory.peak)} of memory on each device, and this machine's "
@@ -93,28 +92,21 @@ def repeated_corpus_warning(passes: float | None) -> Notice | None:
 def estimate_costs(
     config: RunConfig, architecture: Any, log_size: int, passes: float | None, ranks: int | None = None
 ) -> Costs:
-    """`log_size` is that of the finished log. `ranks` defaults to the launcher's, or to the GPUs here."""
+    """`log_size` is that of the finished log. `ranks` defaults to the launcher's, or to the GPUs here.
+
+    If `architecture` is None, the sizes that depend on the model are left out.
+    """
     train, ranks = config.train, _ranks(config, ranks)
     gpu = train.device == "cuda" or (train.device == "auto" and torch.cuda.is_available())
-    parameters: int | None
-    memory: Memory | None
-    try:
-        model = empty_model(architecture)
-        parameters, memory = count_parameters(model), device_memory(config, model, ranks, gpu)
-    except InputError:
-        raise
-    except (
-        ValueError,
-        AttributeError,
-        RuntimeError,
-    ):  # a text part that cannot be built alone, or unlike layers
-        parameters = memory = None
+    parameters, memory = _model_sizes(config, architecture, ranks, gpu)
     size = _CHECKPOINT_BYTES * (parameters or 0)
 
     present = [step for step in checkpoint_steps(config.out / CHECKPOINTS) if step <= train.steps]
     start, every = max(present, default=config.branch_step), train.checkpoint_every
     periodic = range(start // every * every + every, train.steps, every)
-    saved = len(periodic) + (start < train.steps)
+    saved = len(periodic)
+    if start < train.steps:  # the last step is always saved
+        saved += 1
     keep = train.keep_checkpoints
     kept, held = present, len(present)
     if saved:
@@ -141,6 +133,21 @@ def estimate_costs(
         disks=_disks(config.out, uses, len(present) * size + logged, _sampled_bytes(config)),
         passes=passes,
     )
+
+
+def _model_sizes(
+    config: RunConfig, architecture: Any, ranks: int, gpu: bool
+) -> tuple[int | None, Memory | None]:
+    """Return the count of parameters and one rank's memory, where the architecture gives them."""
+    if architecture is None:
+        return None, None
+    try:
+        model = empty_model(architecture)
+        return count_parameters(model), device_memory(config, model, ranks, gpu)
+    except InputError:
+        raise
+    except (ValueError, AttributeError, RuntimeError):
+        return None, None  # a text part that cannot be built alone, or unlike layers
 
 
 def _ranks(config: RunConfig, asked: int | None) -> int:

@@ -70,8 +70,7 @@ def save_checkpoint(
     """
 
     def prepare() -> Path:
-        for leftover in folder.glob("*.partial"):
-            shutil.rmtree(leftover, ignore_errors=True)
+        remove_partial(folder)
         path = _unused_path(folder)
         path.mkdir(parents=True)
         return path
@@ -97,6 +96,12 @@ def save_checkpoint(
     except OSError:
         shutil.rmtree(scratch, ignore_errors=True)  # on a full disk, give the space back
         raise
+
+
+def remove_partial(folder: Path) -> None:
+    """Delete the half-written and half-deleted checkpoints that a killed process left."""
+    for leftover in folder.glob("*.partial"):
+        shutil.rmtree(leftover, ignore_errors=True)
 
 
 def _unused_path(folder: Path) -> Path:
@@ -130,8 +135,9 @@ def _write_parameters(folder: Path, engine: TorchEngine) -> tuple[list[str], lis
                 on_host = {key: tensor.contiguous().cpu() for key, tensor in tensors.items()}
                 writes.append(pool.submit(_write_tensors, folder / f"{number}.safetensors", on_host))
     by_rank: list[list[Any]] = collectives.gathered([write.exception() or write.result() for write in writes])
-    if errors := [own[-1] for own in by_rank if own and isinstance(own[-1], BaseException)]:
-        raise errors[0]
+    for results in by_rank:  # a rank's checksums, and last any error that ended its writing
+        if results and isinstance(results[-1], BaseException):
+            raise results[-1]
     return names, [by_rank[number % world][number // world] for number in range(len(names))]
 
 
@@ -168,7 +174,10 @@ def read_checkpoint(folder: Path, step: int, model: nn.Module | None = None) -> 
         with advising(_REMEDY):
             tensors = safetensors.torch.load_file(checked_file(name))
         if shapes and tensors["weight"].shape != shapes[name]:
-            raise InputError(f"{stored.path} has another shape of {name}. It was saved from another model.")
+            raise InputError(
+                f"{stored.path} has another shape of {name}, so it was saved from another model. "
+                "Check that model.name still holds the model that the run began with."
+            )
         return tensors
 
     return OptimizerState(stored.index["updates"], read)
@@ -201,14 +210,15 @@ class _Stored:
     def checked_file(self, name: str) -> Path:
         number = self.numbers[name]
         path = self.path / f"{number}.safetensors"
+        fault = None
         try:
             if "checksums" in self.index:
-                fault = (
-                    file_checksum(path) != self.index["checksums"][number] and "its checksum does not match"
-                )
+                if file_checksum(path) != self.index["checksums"][number]:
+                    fault = "its checksum does not match"
             else:  # format 1 shows only a wrong length, a broken header or a lost block
                 with safetensors.safe_open(path, "pt"):
-                    fault = zeroed_block(path) is not None and "a block of it is zeroed"
+                    if zeroed_block(path) is not None:
+                        fault = "a block of it is zeroed"
         except FileNotFoundError:
             raise Damaged(f"{path}, which holds {name}, is missing") from None
         except safetensors.SafetensorError as error:
