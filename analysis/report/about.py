@@ -21,29 +21,41 @@ def arm_schedules(log: ProbeLog) -> dict[str, str]:
 
 
 def _most(counts: set[int]) -> str:
-    return f"{'up to ' * (len(counts) > 1)}{max(counts)}"
+    return f"up to {max(counts)}" if len(counts) > 1 else str(max(counts))
 
 
 def _timing(arm: Arm, steps: dict[int, Counter[int]], in_data: float | None) -> str:
     regime = regime_named(arm.regime)
-    if not (shown := [steps[fact] for fact in arm.facts if fact in steps]):
-        if regime.taught and not regime.injected:
-            each = f", with {counted(in_data, 'copy', 'copies')} each" if in_data else ""
-            return f"in the training data at unknown steps{each}"
+    shown = [steps[fact] for fact in arm.facts if fact in steps]
+    if regime.taught and not regime.injected:
+        text = "in the training data at unknown steps"
+        if in_data:
+            text += f", with {counted(in_data, 'copy', 'copies')} each"
+        if shown:  # by the run that this one branched off
+            text += f", and {len(shown)} of them injected earlier"
+        return text
+    if not shown:
         return "never injected" if regime.injected or regime.is_control else "only watched"
-    times, copies = set(map(len, shown)), {n for own in shown for n in own.values()}
-    count = "once" if max(times) == 1 else f"{_most(times)} times"
-    at_once = f", with {_most(copies)} copies in a batch" * (max(copies) > 1)
-    gaps = {later - earlier for own in shown for earlier, later in itertools.pairwise(sorted(own))}
-    every = f", every {counted(gaps.pop(), 'step')}" if len(gaps) == 1 else ""
+
+    times = {len(by_step) for by_step in shown}
+    gaps = {later - earlier for by_step in shown for earlier, later in itertools.pairwise(sorted(by_step))}
+    copies = {count for by_step in shown for count in by_step.values()}
     first, last = min(map(min, shown)), max(map(max, shown))
-    when = f"at step {first:,}" if first == last else f"between steps {first:,} and {last:,}"
+
     which = "each" if len(shown) == len(arm.facts) else f"{len(shown)} of them"
-    return f"{which} shown {count}{regime.wording}{every}, {when}{at_once}"
+    count = "once" if max(times) == 1 else f"{_most(times)} times"
+    parts = [f"{which} shown {count}{regime.wording}"]
+    if len(gaps) == 1:
+        parts.append(f"every {counted(gaps.pop(), 'step')}")
+    parts.append(f"at step {first:,}" if first == last else f"between steps {first:,} and {last:,}")
+    if max(copies) > 1:
+        parts.append(f"with {_most(copies)} copies in a batch")
+    return ", ".join(parts)
 
 
 def learning_rate(log: ProbeLog, configured: bool = True) -> str | None:
-    if rates := [rate for rate in log.train.get("lr", ()) if not math.isnan(rate)]:  # a trainer may give none
+    rates = [rate for rate in log.train.get("lr", ()) if not math.isnan(rate)]
+    if rates:  # a trainer may give none
         low, high = f"{min(rates):.3g}", f"{max(rates):.3g}"
         return low if low == high else f"between {low} and {high}"
     rate = ((log.meta.get("config") or {}).get("train") or {}).get("lr")
@@ -51,21 +63,23 @@ def learning_rate(log: ProbeLog, configured: bool = True) -> str | None:
 
 
 def batch(result: Analysis) -> str | None:
-    meta = result.meta
-    if changes := meta.get("tokens_per_step_changes"):
+    changes = result.meta.get("tokens_per_step_changes")
+    if changes:
         return ", then ".join(f"{size:,} tokens per step from step {step:,}" for step, size in changes)
-    if not (tokens := result.settings.tokens_per_step):
+    if not result.settings.tokens_per_step:
         return None
-    rows, length = meta.get("batch_size"), meta.get("seq_len")
-    return f"{tokens:,} tokens per step" + (
-        f" ({counted(rows, 'row')} of {length:,})" if rows and length else ""
-    )
+    text = f"{result.settings.tokens_per_step:,} tokens per step"
+    rows, length = result.meta.get("batch_size"), result.meta.get("seq_len")
+    if rows and length:
+        text += f" ({counted(rows, 'row')} of {length:,})"
+    return text
 
 
 def about_run(result: Analysis) -> dict[str, str]:
-    if (log := result.log) is None:
+    log, meta = result.log, result.meta
+    if log is None:
         return {}
-    meta, lines = log.meta, [f"{name}: {text}" for name, text in arm_schedules(log).items()]
+    lines = [f"{name}: {text}" for name, text in arm_schedules(log).items()]
     size = meta.get("parameters") and f"{amount(meta['parameters'])} parameters"
     branch, scored = meta.get("branch"), counted(len(log.steps), "checkpoint" if "trace" in meta else "step")
     codes = {warning.code for warning in result.warnings}

@@ -22,7 +22,7 @@ from analysis.report.wording import GLOSSARY, Scale
 from analysis.stats import curves
 from analysis.stats.comparison import Comparison
 from analysis.stats.run import Analysis
-from analysis.threshold.answers import Thresholds, find_thresholds, for_knowledge
+from analysis.threshold.answers import Thresholds, find_thresholds, for_knowledge, has_threshold_model
 from probes.measures import MEASURES
 
 _COMPARISON_PAGE = "comparison.html"
@@ -52,6 +52,17 @@ def _unsaid(sentences: Iterable[str], said: Sequence[str]) -> list[str]:
     return [sentence for sentence in sentences if sentence not in said]
 
 
+def _default_thresholds(result: Analysis) -> Thresholds | None:
+    """Those that a run's page shows unasked."""
+    if result.settings.between or len(result.arms) > MANY_ARMS:
+        return None
+    if result.measure.is_share or not has_threshold_model(result.measure):
+        return None
+    if not any(group.injected for group in result.groups):
+        return None
+    return find_thresholds(for_knowledge(result))
+
+
 def run_report(
     result: Analysis,
     thresholds: Thresholds | None = None,
@@ -75,10 +86,7 @@ def run_report(
     def extras() -> Extras:
         from analysis.report.facts_table import facts_table
 
-        found = thresholds
-        injected = any(group.injected for group in result.groups) and not result.settings.between
-        if not found and injected and len(result.arms) <= MANY_ARMS and not result.measure.is_share:
-            found = find_thresholds(for_knowledge(result))
+        found = thresholds or _default_thresholds(result)
         page: dict[str, Sequence[Table | str]] = {
             name: _with_rows(own)
             for name, own in (sections | {"Published": beside, "Strata": strata}).items()
@@ -174,7 +182,11 @@ def comparison_report(found: Comparison, unit: str = "steps", details: bool = Fa
     sections = {name: _with_rows(own) for name, own in comparison.comparison_tables(found, unit).items()}
     draw = partial(comparison.comparison_chart, found)
     plots = [
-        Plot("comparison", "The runs side by side, net of drift and noise, with 95% intervals.", draw),
+        Plot(
+            "comparison",
+            "The runs side by side, net of drift and noise, with 95% confidence intervals.",
+            draw,
+        ),
         Plot("comparison-uncorrected", "The runs by the definitions of Chang et al.", partial(draw, False)),
     ]
     methods = comparison_methods(found)

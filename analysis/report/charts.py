@@ -280,7 +280,7 @@ def sweep(result: Analysis, found: Thresholds | None) -> Chart | None:
     label = f"{scale.name} left" if scale.is_share else f"gain left in {scale.level_label}"
     return Chart(
         dict(panels),
-        "interval in steps",
+        "spacing in steps",
         label,
         True,
         scale.is_share,
@@ -290,7 +290,7 @@ def sweep(result: Analysis, found: Thresholds | None) -> Chart | None:
 
 
 def sweep_plot(result: Analysis, found: Thresholds | None) -> Plot:
-    caption = "What is left one interval after the last encounter: measured, and predicted from one arm."
+    caption = "What is left one spacing after the last encounter: measured, and predicted from one arm."
     return Plot("sweep", caption, partial(sweep, result, found))
 
 
@@ -327,7 +327,7 @@ def run_plots(result: Analysis, found: Thresholds | None, weight_decay: bool) ->
     measure = result.measure
     other = LOGPROB if measure is ACCURACY else measure  # accuracy's levels have a figure of their own
     few = len(result.arms) <= len(PALETTE)
-    bands = "Bars and bands are 95% intervals." if few else "The intervals are in curves.csv."
+    bands = "Bars and bands are 95% confidence intervals." if few else "The intervals are in curves.csv."
     plots: dict[str, tuple[str, Callable[[], Any]]] = {
         ACCURACY.name: (
             f"The share of probes whose target is likelier than every wrong choice. {bands}",
@@ -350,11 +350,11 @@ def run_plots(result: Analysis, found: Thresholds | None, weight_decay: bool) ->
             partial(leakage, result),
         ),
         "doses": (
-            "The final value against the copies of each fact, with 95% intervals and a fitted rising curve.",
+            "The final value against the copies of each fact, with 95% confidence intervals and a fitted rising curve.",
             partial(doses, result),
         ),
         "final-gain": (
-            f"The {Scale.of(result).final_gain}, with 95% intervals.",
+            f"The {Scale.of(result).final_gain}, with 95% confidence intervals.",
             lambda: None if few else final_gain(result),
         ),
         "levels": (
@@ -362,7 +362,8 @@ def run_plots(result: Analysis, found: Thresholds | None, weight_decay: bool) ->
             partial(levels, result, other),
         ),
         "effectivity": (
-            "The gain from one encounter, with 95% intervals. The controls show what noise and drift alone give.",
+            "The gain from one encounter, with 95% confidence intervals. The controls show what noise and drift "
+            "alone give.",
             partial(effectivity, result),
         ),
         "encounters": (f"The gain from each encounter. {bands}", partial(encounters, result)),
@@ -381,7 +382,12 @@ def run_plots(result: Analysis, found: Thresholds | None, weight_decay: bool) ->
     first = ACCURACY.name
     if result.verdicts:
         shown = result.verdicts[0].shown.measure
-        first = shown.name if shown.name in plots else "gain"
+        if shown.needs == "foils":
+            first = SPECIFIC.name
+        elif shown.name in plots:
+            first = shown.name
+        else:
+            first = "gain"
     if result.updates:
         first = "lead"
     # With many arms these are slow to draw, and too crowded to read.

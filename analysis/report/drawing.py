@@ -1,8 +1,9 @@
 """Drawing with matplotlib, at the size of a paper's page."""
 
 import io
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -12,22 +13,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from analysis.report.lettering import label, set_fonts, width_of
-from analysis.report.palette import GREY, PALETTE
+from analysis.report.lettering import font_settings, label, width_of
+from analysis.report.palette import GREY
 from analysis.report.types import Chart, Line, Plot
 from analysis.report.wording import amount
-
-__all__ = [
-    "GREY",
-    "PALETTE",
-    "WIDTH",
-    "Drawn",
-    "chart_figure",
-    "dodged",
-    "error_bar_points",
-    "log_x",
-    "render",
-]
 
 WIDTH = 7.0  # inches
 FEW_POINTS = 15  # a curve of more has a marker only at its end
@@ -54,22 +43,21 @@ class Drawn(NamedTuple):
     caption: str
     png: bytes
     pdf: bytes
-    chart: Chart | None
+    chart: Chart
 
 
 def render(plot: Plot) -> Drawn | None:
+    """Draw a plot as PNG and PDF. Return None where it has nothing to show."""
+    chart = plot.draw()
+    if chart is None:
+        return None
     png, pdf = io.BytesIO(), io.BytesIO()
     with matplotlib.rc_context(STYLE):
-        if (drawn := plot.draw()) is None:
-            return None
-        if isinstance(drawn, Chart):
-            figure, chart = chart_figure(drawn), drawn
-        else:
-            set_fonts(drawn)
-            figure, chart = drawn, None
+        figure = chart_figure(chart)
         # Lay it out once, instead of in a rehearsal before each format.
         figure.set_dpi(200)
-        if engine := figure.get_layout_engine():
+        engine = figure.get_layout_engine()
+        if engine:
             engine.execute(figure)
         figure.set_layout_engine(None)
         figure.savefig(png, format="png", dpi=200)
@@ -77,7 +65,7 @@ def render(plot: Plot) -> Drawn | None:
     return Drawn(plot.name, plot.caption, png.getvalue(), pdf.getvalue(), chart)
 
 
-def log_x(panel: Axes, values: Sequence[float] = ()) -> None:
+def _log_x_axis(panel: Axes, values: Sequence[float]) -> None:
     """Make the x axis logarithmic. If the `values` on it are few, they are its ticks."""
     panel.set_xscale("log")
     low, high = panel.dataLim.intervalx
@@ -110,34 +98,48 @@ def error_bar_points(lines: Sequence[Line], logarithmic: bool) -> list[list[int]
 
 
 def chart_figure(chart: Chart) -> Figure:
+    is_forest = bool(chart.rows)
     count = len(chart.panels)
-    columns = count if count <= 4 and (chart.rows or count != 4) else 2 if count == 4 else 3
-    rows, width = -(-count // columns), WIDTH if columns > 1 else 5.0
-    names = [label(row, 30) for row in chart.rows]
-    height = 2.1
-    if names:
-        crowd = max(len(lines) for lines in chart.panels.values())
-        height = 0.8 + len(names) * max(0.08 * crowd, 0.05 + 0.13 * max(n.count("\n") + 1 for n in names))
+    columns = min(count, 3)
+    if count == 4:
+        columns = 4 if is_forest else 2
+    rows = math.ceil(count / columns)
+
+    # Sizes are in inches.
+    width = WIDTH if columns > 1 else 5.0
+    panel_height = 2.1
+    row_names = [label(row, 30) for row in chart.rows]
+    if is_forest:
+        most_series = max(len(lines) for lines in chart.panels.values())
+        row_height = max(0.08 * most_series, 0.05 + 0.13 * _most_lines(row_names))
+        panel_height = 0.8 + len(row_names) * row_height
     entries = _legend_entries(chart)
-    across = max(1, int(15 * width) // (7 + max(map(width_of, entries), default=0)))
-    legend_lines = -(-len(entries) // across) * max((n.count("\n") + 1 for n in entries), default=0)
-    with matplotlib.rc_context(STYLE):
-        figure = Figure((width, 0.1 + 0.17 * legend_lines + height * rows), layout="constrained")
+    # An inch holds about 15 letters, and an entry's marker takes the room of 7.
+    legend_columns = max(1, int(15 * width) // (7 + max(map(width_of, entries), default=0)))
+    legend_lines = math.ceil(len(entries) / legend_columns) * _most_lines(entries)
+
+    fonts = font_settings([*chart.panels, *row_names, *entries, chart.x_label, chart.y_label])
+    with matplotlib.rc_context(STYLE | fonts):
+        figure = Figure((width, 0.1 + 0.17 * legend_lines + panel_height * rows), layout="constrained")
         for number, (title, lines) in enumerate(chart.panels.items()):
             panel = figure.add_subplot(rows, columns, number + 1)
             panel.set_title(label(title, 76 // max(2, columns)))
             for line, bars in zip(dodged(lines), error_bar_points(lines, chart.log_x), strict=True):
-                _draw_line(panel, line, bars, bool(names))
-            if names:
-                _forest_axes(panel, chart, [] if number % columns else names)
+                _draw_line(panel, line, bars, is_forest)
+            leftmost = number % columns == 0
+            if is_forest:
+                _forest_axes(panel, chart, row_names if leftmost else [])
             else:
-                _curve_axes(panel, chart, number % columns == 0)
-        if names:
+                _curve_axes(panel, chart, leftmost)
+        if is_forest:
             figure.supxlabel(chart.y_label, size="medium")
         if entries:
-            figure.legend(entries.values(), entries, loc="outside upper center", ncols=across)
-        set_fonts(figure)
+            figure.legend(entries.values(), entries, loc="outside upper center", ncols=legend_columns)
     return figure
+
+
+def _most_lines(texts: Iterable[str]) -> int:
+    return max((text.count("\n") + 1 for text in texts), default=0)
 
 
 def _is_landmark(line: Line) -> bool:
@@ -173,7 +175,8 @@ def _legend_entries(chart: Chart) -> dict[str, Line2D]:
     lines = sorted((line for own in chart.panels.values() for line in own), key=lambda line: bool(line.role))
     entries = {}
     for line in lines:
-        if (name := label(line.role or line.name, 48)) and name not in entries:
+        name = label(line.role or line.name, 48)
+        if name and name not in entries:
             entries[name] = Line2D([], [], **_style(line._replace(colour=GREY) if line.role else line))
     return entries
 
@@ -203,10 +206,12 @@ def _percent(share: float, _: float) -> str:
 
 
 def _curve_axes(panel: Axes, chart: Chart, leftmost: bool) -> None:
-    parts = re.split(r" (?=\()", chart.y_label)  # the unit gets a line of its own
-    panel.set(xlabel=chart.x_label, ylabel="\n".join(label(part, 30) for part in parts) * leftmost)
+    panel.set_xlabel(chart.x_label)
+    if leftmost:
+        parts = re.split(r" (?=\()", chart.y_label)  # the unit gets a line of its own
+        panel.set_ylabel("\n".join(label(part, 30) for part in parts))
     if chart.log_x:
-        log_x(panel, chart.ticks)
+        _log_x_axis(panel, chart.ticks)
     else:
         panel.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
     panel.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10]))

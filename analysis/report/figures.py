@@ -81,8 +81,8 @@ def retainability(result: Analysis, corrected: bool = True, weight_decay: bool =
 
 
 def sweep(result: Analysis, thresholds: Thresholds) -> "Figure":
-    """The gain left against the interval between encounters."""
-    return _drawn(charts.sweep(result, thresholds), "arms that differ in interval")
+    """The gain left against the spacing of encounters."""
+    return _drawn(charts.sweep(result, thresholds), "arms that differ in spacing")
 
 
 def loss(result: Analysis) -> "Figure":

@@ -2,11 +2,10 @@
 
 import textwrap
 import unicodedata
+from collections.abc import Iterable
 from functools import cache
 
 from matplotlib import font_manager
-from matplotlib.figure import Figure
-from matplotlib.text import Text
 
 FONT = "DejaVu Sans"  # ships with matplotlib
 LONGEST = 160  # letters; past this the middle of a name is left out
@@ -43,7 +42,10 @@ def label(text: str, width: int = 26) -> str:
     return textwrap.fill(text, max(1, width * len(text) // max(1, width_of(text))))
 
 
-def set_fonts(figure: Figure) -> None:
-    for text in figure.findobj(Text):
-        if others := {family_of(c) or FONT for c in text.get_text() if not c.isascii()} - {FONT}:
-            text.set_fontfamily([FONT, *sorted(others)])
+def font_settings(texts: Iterable[str]) -> dict[str, list[str]]:
+    """Return matplotlib's settings for fonts that have the letters of these texts, if the usual one lacks some."""
+    letters = {letter for text in texts for letter in text if not letter.isascii()}
+    others = {family_of(letter) or FONT for letter in letters} - {FONT}
+    if not others:
+        return {}
+    return {"font.family": [FONT, *sorted(others)]}

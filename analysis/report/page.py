@@ -32,7 +32,7 @@ def _chart_object(chart: Chart) -> Row:
 
 
 def page_text(report: Report, extras: Extras, drawn: Sequence[Drawn], files: Sequence[str]) -> str:
-    charts = {figure.name: _chart_object(figure.chart) for figure in drawn if figure.chart}
+    charts = {figure.name: _chart_object(figure.chart) for figure in drawn}
     library = ""
     if charts or extras.facts:
         from plotly.offline import get_plotlyjs

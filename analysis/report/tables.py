@@ -8,7 +8,18 @@ from typing import Protocol
 from analysis.report.findings import dose_goal
 from analysis.report.types import Table
 from analysis.report.updates import leakage_table, update_tables
-from analysis.report.wording import NONE, Scale, amount, amounts, filled, interval, listed, number, percent
+from analysis.report.wording import (
+    NONE,
+    Scale,
+    amount,
+    amounts,
+    filled,
+    interval,
+    listed,
+    number,
+    percent,
+    probes_of,
+)
 from analysis.stats.estimates import Estimate
 from analysis.stats.ranking import Ranking, final_statistic
 from analysis.stats.results import ESTIMATORS, Contrast, Group, Metrics
@@ -100,7 +111,7 @@ def ranking_table(rankings: Sequence[Ranking], scale: Scale, noun: str) -> Table
     rows = [[one.name, scale.gain(one.gain), scale.gain(one.behind)] for one in ranking.standings]
     title = f"{scale.final_gain.capitalize()} in {scale.name}, in {scale.unit}, by {noun}"
     shared = f"Means over the {'kinds of probe' if noun == 'arm' else 'groups'} that all {noun}s have."
-    note = f"On {ranking.within} probes." if ranking.within else shared
+    note = f"On {probes_of(ranking.within)}." if ranking.within else shared
     note += f" {net_note(scale)}" if ranking.net else " There are no controls, so gains include drift."
     return filled(Table(title, [noun, scale.final_gain, "behind the highest"], rows, note, f"{noun}s"))
 

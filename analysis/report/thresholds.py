@@ -6,7 +6,7 @@ from analysis.report.export import FORMAT_VERSION, plain, status, warnings_objec
 from analysis.report.tables import marked, names
 from analysis.report.types import Row, Table
 from analysis.report.verdicts import verdict_rows
-from analysis.report.wording import NONE, Scale, amount, amounts, filled, interval
+from analysis.report.wording import NONE, Scale, amount, amounts, filled, interval, probes_of
 from analysis.stats.estimates import Estimate
 from analysis.threshold.answers import GroupThreshold, Thresholds
 from analysis.threshold.sweeps import Sweep
@@ -48,8 +48,8 @@ def _measured_sentence(found: Thresholds, sweep: Sweep, goal: str) -> str:
     )
     times = f"{sweep.times} " * bool(sweep.times)
     return (
-        f"In {_runs(found)}, the longest interval between {times}{sweep.regime} encounters that leaves {goal} on "
-        f"{sweep.kind} probes is measured at {_in_range(sweep, sweep.measured_steps)} steps{tokens}."
+        f"In {_runs(found)}, the longest spacing between {times}{sweep.regime} encounters that leaves {goal} on "
+        f"{probes_of(sweep.kind)} is measured at {_in_range(sweep, sweep.measured_steps)} steps{tokens}."
     )
 
 
@@ -58,7 +58,7 @@ def _is_answer(group: GroupThreshold) -> bool:
 
 
 def _predicted_sentence(found: Thresholds, group: GroupThreshold, goal: str) -> str:
-    goal += f" on the {group.kind} probes of '{group.arm}'"
+    goal += f" on the {probes_of(group.kind)} of '{group.arm}'"
     steps, corpus = group.interval_steps, amount((found.corpus_steps or 0) * (found.tokens_per_step or 1))
     what = f"encounters in a corpus of {corpus} tokens" if found.corpus_steps else f"{group.times} encounters"
     if steps.high == 0:
@@ -119,7 +119,7 @@ def threshold_findings(found: Thresholds, scale: Scale) -> tuple[list[str], str]
         )
         advice = (
             "Use the predicted answer (b), for this model, learning rate and batch only. A measured one (c) needs "
-            "arms that differ in interval alone, and no corpus size."
+            "arms that differ in spacing alone, and no corpus size."
         )
         if not scale.measure.jumps:
             advice += (
@@ -192,28 +192,28 @@ def threshold_tables(found: Thresholds, scale: Scale) -> list[Table]:
             "threshold-x-intercept",
         ),
         Table(
-            f"(b) Predicted: the longest interval that leaves {goal}{where}",
+            f"(b) Predicted: the longest spacing that leaves {goal}{where}",
             ["arm", "kind", "encounters", "steps", "tokens", "extrapolated"],
             longest,
-            f"The {what} is read one interval after the last encounter. An extrapolated answer reaches so many times "
+            f"The {what} is read one spacing after the last encounter. An extrapolated answer reaches so many times "
             f"the longest time measured. {unclear}".strip(),
             "threshold-predicted",
         ),
         Table(
             PREDICTIONS,
-            ["arm", "kind", "interval", "encounters", f"{what} left", "at the peak"],
+            ["arm", "kind", "spacing", "encounters", f"{what} left", "at the peak"],
             predictions,
             name="threshold-predictions",
         ),
         Table(
-            f"(c) The {what} left by each interval",
-            ["arm", "kind", "interval", "encounters", "measured", "predicted"],
+            f"(c) The {what} left by each spacing",
+            ["arm", "kind", "spacing", "encounters", "measured", "predicted"],
             list(points.values()),
             f"It is predicted from {found.predicted_by}." if found.predicted_by else "",
             "threshold-sweep",
         ),
         Table(
-            f"(c) Measured: the longest interval that leaves {goal}",
+            f"(c) Measured: the longest spacing that leaves {goal}",
             ["regime", "kind", "encounters", "steps", "tokens", "predicted steps", "ratio"],
             measured,
             "The ratio is predicted over measured."

@@ -2,12 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 Row = dict[str, Any]
 Numbers = Sequence[float] | np.ndarray
@@ -52,8 +49,7 @@ class Chart(NamedTuple):
 class Plot(NamedTuple):
     name: str  # of its .png and .pdf files
     caption: str
-    # Called under the report's style. None where there is nothing to show.
-    draw: Callable[[], "Figure | Chart | None"]
+    draw: Callable[[], Chart | None]  # None where there is nothing to show
 
 
 class Extras(NamedTuple):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from analysis.report.types import Row, Table
-from analysis.report.wording import NONE, Scale, counted, filled, interval, listed, percent
+from analysis.report.wording import NONE, Scale, counted, filled, interval, percent, probes_of
 from analysis.stats.estimates import Estimate
 from analysis.stats.run import Analysis
 from analysis.stats.updates import Update
@@ -39,8 +39,8 @@ def _takeover(result: Analysis, update: Update) -> Iterator[str]:
     sign = result.test.sign(update.lead_at_peak) or 0
     outcome = {1: "came to lead", 0: "did not clearly lead", -1: "stayed behind"}[sign]
     yield (
-        f"The new answers of '{update.arm}' {outcome} the old ones of '{update.replaces}': on {update.kind} probes, "
-        f"the lead is {interval(update.lead_before)} nats at step {update.first_step:,}, and "
+        f"The new answers of '{update.arm}' {outcome} the old ones of '{update.replaces}': on "
+        f"{probes_of(update.kind)}, the lead is {interval(update.lead_before)} nats at step {update.first_step:,}, and "
         f"{interval(update.lead_at_peak)} at step {update.peak_step:,}."
     )
     step, copies = update.crossover_step, update.crossover_copies
@@ -136,9 +136,9 @@ def leakage_findings(result: Analysis) -> Iterator[str]:
     for arm in list(dict.fromkeys(group.arm for group in risen))[:MOST_QUOTED]:
         first, *others = (group for group in risen if group.arm == arm)
         what = "reply" if first.measure.needs == "replies" else "likeliest choice"
-        also = f" It also rose on {listed([group.kind for group in others])} probes." if others else ""
+        also = f" It also rose on {probes_of(*(group.kind for group in others))}." if others else ""
         yield (
-            f"Taught answers leaked to the untaught facts of '{arm}'. The share of their {first.kind} probes whose "
+            f"Taught answers leaked to the untaught facts of '{arm}'. The share of their {probes_of(first.kind)} whose "
             f"{what} is wrong, and is a taught fact's answer, rose from {percent(first.get('start'))} to "
             f"{percent(first.get('end'))}{Scale.of(result).over_span}.{also}"
         )

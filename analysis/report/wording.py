@@ -87,6 +87,13 @@ def quoted(names: Sequence[str]) -> str:
     return listed([f"'{name}'" for name in names])
 
 
+def probes_of(*kinds: str) -> str:
+    """Such as "semantic and reverse probes". A table's questions have the kind 'probe', which needs other words."""
+    if any(kind.endswith(("probe", "probes")) for kind in kinds):
+        return f"probes of the {'kind' if len(kinds) == 1 else 'kinds'} {quoted(kinds)}"
+    return f"{listed(kinds)} probes"
+
+
 def filled(table: Table, most: int | None = None) -> Table:
     """Leave out the columns that hold nothing, and those past `most`."""
     kept = [n for n in range(len(table.columns)) if any(row[n] != NONE for row in table.rows)][:most]

@@ -1,5 +1,6 @@
 """What follows from the arms, the injections and the scored steps alone, whatever the scores are."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
@@ -18,7 +19,19 @@ FEW_FACTS = 5
 UNEVEN = 2  # the longest gap between encounters over the shortest
 
 
+def trained_facts(arms: Iterable[Arm]) -> set[int]:
+    """The facts that are in the user's own data, at steps that the log does not know."""
+    facts: set[int] = set()
+    for arm in arms:
+        regime = regime_named(arm.regime)
+        if regime.taught and not regime.injected:
+            facts.update(arm.facts)
+    return facts
+
+
 class Design:
+    """Which facts are taught and when, which are controls, and what the schedule cannot show."""
+
     def __init__(
         self,
         arms: Sequence[Arm],
@@ -28,38 +41,51 @@ class Design:
         settings: Settings,
         versions: Versions | None = None,
     ) -> None:
-        self.arms, self.probed, self.versions = arms, probed, versions or Versions()
-        self.settings, self.window = settings, settings.window or PAPER_WINDOW
+        self.arms = arms
+        self.probed = probed  # the facts that have probes
+        self.versions = versions or Versions()
+        self.settings = settings
+        self.window = settings.window or PAPER_WINDOW
         self.warnings: list[Notice] = []
+
         last = int(steps[-1])
-        encounters = encounters_before(injections, last)
-        self.copies = Counter(injection.fact for injection in injections if injection.step < last)
-        self._encounters = encounters
-        self.index = StepIndex(steps, max((own[-1] for own in encounters.values()), default=0))
-        # The facts that are in the user's own data, at steps that the log does not know.
-        self._trained = {
-            fact
-            for arm in arms
-            if regime_named(arm.regime).taught and not regime_named(arm.regime).injected
-            for fact in arm.facts
-        }
-        self.taught = self._trained | encounters.keys()
-        self.timings = self._time_arms(arms, encounters, probed)
+        injections = [injection for injection in injections if injection.step < last]
+        self.index = StepIndex(steps, max((injection.step for injection in injections), default=0))
+
+        # A branch may call facts `trained` that its parent injected. Those injections are then only some of
+        # their encounters, so they are measured like any trained fact.
+        self._trained = trained_facts(arms)
+        injections = [injection for injection in injections if injection.fact not in self._trained]
+        self._encounters = encounters_before(injections, last)
+        self.copies = Counter(injection.fact for injection in injections)
+        self.taught = self._trained | self._encounters.keys()
+
+        self.timings = self._time_arms(arms, self._encounters, probed)
+        # For each arm, the steps that the log goes on after its last injection.
         self._tails = {last - int(timing.at.max()) for timing in self.timings}
-        self.controls: list[int] = []
-        for arm in (arm for arm in arms if not regime_named(arm.regime).injected):
-            facts = {fact for fact in arm.facts if fact in probed}
-            if spoiled := facts & encounters.keys():
-                self._warn(
-                    "spoiled-facts", f"{len(spoiled)} {arm.regime} facts were injected, so they are left out."
-                )
-            if regime_named(arm.regime).is_control:
-                facts -= encounters.keys()
-                if related := set(filter(self.has_taught_version, facts)):
-                    text = f"{arm.name}: {len(related)} facts are versions of taught facts, and are left out."
-                    self._warn("related-controls", text)
-                self.controls = sorted({*self.controls, *facts} - related)
+        self.controls = self._find_controls()
         self._check()
+
+    def _find_controls(self) -> list[int]:
+        """Return the control facts that the model cannot have learned, and warn of the others."""
+        controls: set[int] = set()
+        for arm in self.arms:
+            regime = regime_named(arm.regime)
+            if regime.taught:
+                continue
+            facts = {fact for fact in arm.facts if fact in self.probed}
+            spoiled = facts & self._encounters.keys()
+            if spoiled:
+                text = f"{len(spoiled)} {arm.regime} facts were injected, so they are left out."
+                self._warn("spoiled-facts", text)
+            if not regime.is_control:
+                continue
+            related = {fact for fact in facts - spoiled if self.has_taught_version(fact)}
+            if related:
+                text = f"{arm.name}: {len(related)} facts are versions of taught facts, and are left out."
+                self._warn("related-controls", text)
+            controls |= facts - spoiled - related
+        return sorted(controls)
 
     def _warn(self, code: str, text: str) -> None:
         self.warnings.append(Notice(code, text))
@@ -133,18 +159,20 @@ class Design:
                 "a maximum, and no gain can be told from noise. Leave some facts out of the schedule.",
             )
         sizes = {timing.arm.name: len(timing.schedule_of) for timing in (*self.timings, *trained)}
-        sizes |= {"the controls": len(self.controls)} if self.controls else {}
-        if few := [f"{name} ({size})" for name, size in sizes.items() if size < FEW_FACTS]:
+        if self.controls:
+            sizes["the controls"] = len(self.controls)
+        few = [f"{name} ({size})" for name, size in sizes.items() if size < FEW_FACTS]
+        if few:
             self._warn(
                 "few-facts",
-                f"Intervals are rough below {FEW_FACTS} facts, and one fact has none: {', '.join(few)}.",
+                f"Confidence intervals are rough below {FEW_FACTS} facts, and one fact has none: {', '.join(few)}.",
             )
         # A share has no effectivity or retention, which are what thinning blurs.
-        if self.index.spacing > 1 and self.timings and not MEASURES[self.settings.measure].is_share:
+        if self.index.stride > 1 and self.timings and not MEASURES[self.settings.measure].is_share:
             self._warn(
                 "thinned",
-                f"The log holds one step in {self.index.spacing}. A peak between them is missed, and retention "
-                f"is read from t = {self.index.spacing} on, interpolated between rows where it must be.",
+                f"The log holds one step in {self.index.stride}. A peak between them is missed, and retention "
+                f"is read from t = {self.index.stride} on, interpolated between rows where it must be.",
             )
         if self.index.missing and self.timings:
             self._warn(
@@ -156,41 +184,47 @@ class Design:
         return float(np.mean([self.copies[fact] for fact in timing.schedule_of]))
 
     def fit_range(self, timing: Timing) -> tuple[np.ndarray, list[Notice]]:
-        """Return the values of t for an arm's decay fit, and notes on them."""
-        settings, spacing = self.settings, self.index.spacing
-        last_injection = int(timing.at.max())
-        own = self.index.last - last_injection - self.window
-        first = -(-settings.fit_from // spacing) * spacing
-        needed = first + (MIN_POINTS - 1) * spacing
+        """Return the values of t (steps after the last peak) for an arm's decay fit, and notes on them."""
+        fit_to, stride = self.settings.fit_to, self.index.stride
+        first = math.ceil(self.settings.fit_from / stride) * stride
+        needed = first + (MIN_POINTS - 1) * stride  # the least last t that gives enough points
+        reach = self._largest_t(timing)
+
         # One range for all arms keeps their decay constants comparable, since no curve is quite a line.
         # But an arm that belongs to a later stage of the run may not take over half of this one's.
-        ranges = [(self.index.last - int(other.at.max()) - self.window, other) for other in self.timings]
         shared = [
-            end
-            for end, other in ranges
-            if 2 * end >= own or _last_stage(other) <= last_injection + self.window
+            self._largest_t(other)
+            for other in self.timings
+            if 2 * self._largest_t(other) >= reach or _last_stage(other) <= timing.at.max() + self.window
         ]
-        last = min(own, settings.fit_to or min(shared, default=own))
-        differs = not settings.fit_to and last > min(end for end, _ in ranges)
+        last = min(reach, fit_to or min(shared, default=reach))
+        differs = not fit_to and last > min(map(self._largest_t, self.timings))
+
         notes = []
-        if own < needed:
-            tails = {
-                tail for tail in self._tails if tail < self.window + needed
-            }  # one sentence for all such arms
+        if reach < needed:
+            # All such arms get the same sentence, so that it is said once.
+            tails = {tail for tail in self._tails if tail < self.window + needed}
+            has = f"at most {max(tails)}" if len(tails) > 1 else max(tails)
             text = (
                 f"No retainability: it needs {self.window + needed} steps after the last injection (the window "
-                f"and {MIN_POINTS} points to fit), and the log has {'at most ' if len(tails) > 1 else ''}{max(tails)}."
+                f"and {MIN_POINTS} points to fit), and the log has {has}."
             )
             notes.append(Notice("no-retainability", text))
-        elif last < needed and settings.fit_to:
+        elif last < needed and fit_to:
             text = f"No retainability: the range of the fit holds fewer than {MIN_POINTS} scored steps."
             notes.append(Notice("no-retainability", text))
-        elif last < needed or (settings.fit_to or 0) > own or differs:
+        elif last < needed or (fit_to or 0) > reach or differs:
             if last < needed:
-                last = own
+                last = reach
             text = f"The decay is fitted up to t = {last}, which may not be the other arms' range."
             notes.append(Notice("own-fit-range", text))
-        return np.arange(first, last + 1 if last >= needed else 0, spacing), notes
+        if last < needed:
+            return np.arange(0), notes
+        return np.arange(first, last + 1, stride), notes
+
+    def _largest_t(self, timing: Timing) -> int:
+        """The steps that the log goes on after the window of the arm's last injection."""
+        return self.index.last - int(timing.at.max()) - self.window
 
 
 def _last_stage(timing: Timing) -> int:
@@ -241,16 +275,18 @@ def crowding(log: ProbeLog, first: int = 0, last: int | None = None) -> float:
 
 def gather_notes(notes: Iterable[tuple[str, str, Sequence[Notice]]]) -> list[Notice]:
     """From (arm, kind, notes), say each note once, with the arms or groups that it is about."""
-    about: dict[Notice, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    kinds = defaultdict(list)
-    for arm, kind, own in notes:
-        kinds[arm].append(kind)
-        for note in own:
+    about: dict[Notice, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))  # by note, then arm
+    all_kinds = defaultdict(list)  # by arm
+    for arm, kind, group_notes in notes:
+        all_kinds[arm].append(kind)
+        for note in group_notes:
             about[note][arm].append(kind)
     gathered = []
     for note, arms in about.items():
-        names = (arm if own == kinds[arm] else f"{arm} ({', '.join(own)})" for arm, own in arms.items())
-        groups = [(arm, kind) for arm, own in arms.items() for kind in own]
+        names, groups = [], []
+        for arm, kinds in arms.items():
+            names.append(arm if kinds == all_kinds[arm] else f"{arm} ({', '.join(kinds)})")
+            groups += [(arm, kind) for kind in kinds]
         gathered.append(Notice(note.code, f"{', '.join(names)}: {note}", groups))
     return gathered
 
@@ -270,8 +306,11 @@ def schedule_warnings(
     dosed = len({design.mean_copies(t) for t in design.timings if not t.has_common_pattern}) > 1
     notes = []
     for timing in design.timings:
-        spacing = [] if dosed and not timing.has_common_pattern else spacing_notes(timing)
+        arm_notes = []
         # A share has no windows and no decay fit, and its report holds no threshold.
-        maxima = [] if measure.is_share else [*timing.notes, *design.fit_range(timing)[1], *spacing]
-        notes.append((timing.arm.name, "", [*maxima, *final_gain_notes(timing)]))
+        if not measure.is_share:
+            arm_notes += [*timing.notes, *design.fit_range(timing)[1]]
+            if timing.has_common_pattern or not dosed:
+                arm_notes += spacing_notes(timing)
+        notes.append((timing.arm.name, "", arm_notes + final_gain_notes(timing)))
     return design.warnings + gather_notes(notes)

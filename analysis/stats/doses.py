@@ -53,7 +53,10 @@ class DoseSeries:
 
 @dataclass(frozen=True)
 class Hill:
-    """floor + rise · cⁿ / (cⁿ + halfⁿ) for c copies, with n the steepness. Each parameter is (draws, 1)."""
+    """The Hill equation: floor + rise · cⁿ / (cⁿ + halfⁿ) for c copies, with n the steepness.
+
+    Each parameter is (draws, 1).
+    """
 
     floor: np.ndarray
     rise: np.ndarray
@@ -94,9 +97,8 @@ def fit_hill(copies: np.ndarray, values: np.ndarray, ceiling: float = math.inf) 
         along = (block - mean) @ shapes.T  # (rows, grid), as are the next three
         rise = np.maximum(along / spread, 0)
         floor, explained = mean - rise * middle, rise * along
-        if math.isfinite(
-            ceiling
-        ):  # where the top would pass it, the top is the ceiling and only the rise is free
+        if math.isfinite(ceiling):
+            # Where the top would pass it, the top is the ceiling and only the rise is free.
             gap, left = ceiling - block, 1 - shapes
             projected = np.maximum(gap @ left.T, 0)
             capped, over = projected / (left**2).sum(1), floor + rise > ceiling
@@ -109,17 +111,16 @@ def fit_hill(copies: np.ndarray, values: np.ndarray, ceiling: float = math.inf) 
 
 def dose_groups(prepared: PreparedLog, groups: Sequence[Group], statistic: str) -> list[list[Group]]:
     """For each dose series and kind, those of `groups` that have the statistic."""
-    found = []
-    # A dose's effect is its gain at the end, which a span does not give.
-    for family in () if prepared.settings.between else dose_families(prepared):
-        arms = [timing.arm.name for timing in family]
+    if prepared.settings.between:  # a dose's effect is its gain at the end, which a span does not give
+        return []
+    known = {(group.arm, group.kind): group for group in groups if group.get(statistic).known}
+    all_series = []
+    for family in dose_families(prepared):
         for kind in prepared.kinds:
-            own = [
-                g for arm in arms for g in groups if (g.arm, g.kind) == (arm, kind) and g.get(statistic).known
-            ]
-            if len({group.copies for group in own}) > 1:
-                found.append(own)
-    return found
+            series = [known[timing.arm.name, kind] for timing in family if (timing.arm.name, kind) in known]
+            if len({group.copies for group in series}) > 1:
+                all_series.append(series)
+    return all_series
 
 
 def dose_slope(groups: Sequence[Group], statistic: str) -> Estimate:
@@ -131,48 +132,49 @@ def dose_slope(groups: Sequence[Group], statistic: str) -> Estimate:
 def find_doses(
     seeds: Sequence[PreparedLog], groups: Sequence[Group], measure: Measure, goal: float | None = None
 ) -> tuple[DoseSeries, ...]:
-    """Fit each dose series of one log, or of pooled ones.
-
-    `goal` is a share, by default halfway from chance to 1, or a gain, by default ln 2.
-    """
-    prepared = seeds[0]
-    if goal is not None and not 0 < goal < (1 if measure.is_share else math.inf):
-        wanted = "an accuracy between 0 and 1" if measure.is_share else "a gain above 0"
-        raise InputError(f"the level must be {wanted}, not {goal:g}")
+    """Fit each dose series of one log, or of pooled ones. `goal` is a level for a share, and otherwise a gain."""
+    highest = measure.ceiling if measure.ceiling > 0 else math.inf
+    if goal is not None and not 0 < goal < highest:
+        wanted = "an accuracy" if measure.is_share else "a gain"
+        limits = "between 0 and 1" if math.isfinite(highest) else "above 0"
+        raise InputError(f"the level must be {wanted} {limits}, not {goal:g}")
     statistic = "end" if measure.is_share else final_statistic(groups)
-    found = []
-    for own in dose_groups(prepared, groups, statistic):
-        first = own[0]
-        points = [DosePoint(group.arm, group.copies or 0, group.get(statistic)) for group in own]
-        controls = [seed.probes(seed.controls, first.kind, measure) for seed in seeds]
-        if (
-            statistic == "final_gain"
-        ):  # the controls' gain net of themselves; their uncertainty is in the others'
+    all_series = []
+    for arms in dose_groups(seeds[0], groups, statistic):
+        first = arms[0]
+        points = [DosePoint(group.arm, group.copies or 0, group.get(statistic)) for group in arms]
+        if statistic == "final_gain":
+            # The controls' gain is net of themselves. Their uncertainty is in the other points.
             points.append(DosePoint("controls", 0, Estimate(0.0, 0.0, 0.0)))
-        elif measure.is_share and all(controls):
+        elif measure.is_share:
+            controls = [seed.probes(seed.controls, first.kind, measure) for seed in seeds]
             ends = [level(probes, probes.series[:, -1], True) for probes in controls if probes]
-            points.append(DosePoint("controls", 0, average(ends) if len(ends) > 1 else ends[0]))
+            if len(ends) == len(seeds):
+                points.append(DosePoint("controls", 0, average(ends) if len(ends) > 1 else ends[0]))
         points.sort(key=lambda point: point.copies)
-        default = (1 + np.nan_to_num(first.chance)) / 2 if measure.is_share else math.log(2)
-        sought = goal or float(default)
+        sought = goal or _default_goal(first)
         grid, fitted, needed = _fit(points, measure.ceiling if measure.is_share else math.inf, sought)
-        quantity = {"end": "level", "final_gain": "gain", "change": "change"}[statistic]
-        rises = dose_slope(own, statistic).positive
-        found.append(
-            DoseSeries(
-                first.regime,
-                first.kind,
-                measure.name,
-                quantity,
-                tuple(points),
-                grid,
-                fitted,
-                rises,
-                sought,
-                needed,
-            )
+        series = DoseSeries(
+            regime=first.regime,
+            kind=first.kind,
+            measure=measure.name,
+            quantity={"end": "level", "final_gain": "gain", "change": "change"}[statistic],
+            points=tuple(points),
+            copies=grid,
+            fitted=fitted,
+            rises=dose_slope(arms, statistic).positive,
+            level=sought,
+            needed=needed,
         )
-    return tuple(found)
+        all_series.append(series)
+    return tuple(all_series)
+
+
+def _default_goal(group: Group) -> float:
+    """In nats it is a doubling. For a share or a probability it is halfway from chance, or from 0, to 1."""
+    if group.measure.ceiling == 1:
+        return (1 + float(np.nan_to_num(group.chance))) / 2
+    return math.log(2)
 
 
 def _fit(points: Sequence[DosePoint], ceiling: float, goal: float) -> tuple[np.ndarray, Band, Estimate]:
@@ -194,6 +196,7 @@ def _fit(points: Sequence[DosePoint], ceiling: float, goal: float) -> tuple[np.n
 def dose_families(prepared: PreparedLog) -> list[list[Timing]]:
     """The sets of taught arms that differ only in their count, in times or in copies."""
     ranges = _ranges(prepared.log)
+    # By the regime and how the encounters begin, then by their spacing, which is () where there is none.
     alike: dict[tuple, dict[tuple, list[Timing]]] = defaultdict(lambda: defaultdict(list))
     for timing in prepared.cohorts:
         regime = timing.arm.regime
@@ -201,14 +204,13 @@ def dose_families(prepared: PreparedLog) -> list[list[Timing]]:
             continue
         if not regime_named(regime).injected:
             alike[regime, "unknown steps"][()].append(timing)
-        elif within := ranges.get(timing.arm.name):
-            alike[regime, "within", *within][()].append(timing)
+        elif timing.arm.name in ranges:
+            alike[regime, "within", *ranges[timing.arm.name]][()].append(timing)
         elif timing.has_common_pattern:
             starts, gaps = np.unique(timing.at[:, 0]), np.diff(timing.common_pattern[0]).tolist()
             stagger = np.diff(starts[:2]).tolist()
-            alike[regime, starts[0], *stagger][tuple(gaps[:1] if len(set(gaps)) == 1 else gaps)].append(
-                timing
-            )
+            spacing = tuple(gaps[:1] if len(set(gaps)) == 1 else gaps)
+            alike[regime, starts[0], *stagger][spacing].append(timing)
     families = []
     for (regime, *timing_key), spacings in alike.items():
         single = spacings.get((), [])  # one encounter has no spacing, so it starts the series of each
@@ -228,7 +230,6 @@ def _ranges(log: ProbeLog) -> dict[str, list[int]]:
         if isinstance(entry, dict) and entry.get("within"):
             # An arm without a name is called after its regime, and after its position too if that is taken.
             numbered = f"{entry['regime']}-{position}"
-            ranges[entry.get("name") or (numbered if numbered in names else entry["regime"])] = entry[
-                "within"
-            ]
+            default_name = numbered if numbered in names else entry["regime"]
+            ranges[entry.get("name") or default_name] = entry["within"]
     return ranges

@@ -92,7 +92,7 @@ def _peak_and_loss(cell: Cell) -> tuple[dict[str, Estimate], tuple[int, int] | N
     final, end = (timing.of_final(table)[cell.schedules, None] for table in (timing.at, timing.end))
     after = index.row(final) + 1  # a row that exists, since the log ends after every encounter
     measured = end != NEVER
-    if not measured.all() and np.ptp(final) < index.spacing:
+    if not measured.all() and np.ptp(final) < index.stride:
         # The log cannot tell these facts' last encounters apart, so they are all read at one scored step.
         after, measured = np.full_like(after, after.max()), np.zeros_like(measured)
     # Where the last encounter's window cannot be measured, the first scored step after it stands in for the peak.

@@ -247,7 +247,7 @@ class PreparedLog(Design):
             sizes = ", ".join(f"{size:,} from step {step:,}" for step, size in changes)
             text = (
                 f"The tokens per step change: {sizes}. Curves and fits are in steps, so one that spans a change "
-                "mixes two batch sizes. An interval between encounters is turned into tokens at the latest size."
+                "mixes two batch sizes. A spacing of encounters is turned into tokens at the latest size."
             )
             warnings.append(Notice("batch-changes", text))
         if all(own.includes_familiarity for own in self.scores):

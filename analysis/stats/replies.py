@@ -8,6 +8,7 @@ import numpy as np
 
 from analysis.stats.changes import Probes, level, level_band, mean_of
 from analysis.stats.curves import Curve
+from analysis.stats.design import trained_facts
 from analysis.stats.prepared import PreparedLog
 from analysis.stats.results import Group
 from analysis.stats.timing import encounters_by_fact
@@ -127,16 +128,14 @@ def example_replies(log: ProbeLog) -> Example | None:
     the first after its last, and the last of all. One that the log lacks is left out.
     """
     encounters = encounters_by_fact(log)
-    regimes = {fact: regime_named(arm.regime) for arm in log.arms for fact in arm.facts}
-    taught = {fact for fact, regime in regimes.items() if regime.taught and not regime.injected} | set(
-        encounters
-    )
+    trained = trained_facts(log.arms)
+    taught = trained | encounters.keys()
     column = next((column for column, probe in enumerate(log.probes) if probe.fact in taught), None)
     if log.replies is None or not len(log.replies.steps) or column is None:
         return None
     probe, steps = log.probes[column], log.replies.steps
     rows = {"before": 0} if len(steps) > 1 else {}
-    if probe.fact in encounters:
+    if probe.fact not in trained:
         shown = encounters[probe.fact]
         before, after = np.searchsorted(steps, [shown[0], shown[-1]], "right").tolist()
         rows = {"before": before - 1, "at the peak": after}

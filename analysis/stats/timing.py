@@ -25,10 +25,11 @@ class StepIndex:
         # Runs score extra steps around injections, so the steps after them show the true thinning.
         quiet = gaps[self.steps[:-1] > last_injection]
         usual = np.sort(quiet if len(quiet) > 2 else gaps)
-        self.spacing = int(usual[len(usual) // 2]) if len(usual) else 1
+        self.stride = int(usual[len(usual) // 2]) if len(usual) else 1  # the median gap between rows
+        # (rows,): whether the gap after each row is mere thinning, which is interpolated, or a hole.
         around = np.maximum(np.r_[0, gaps][:-1], np.r_[gaps, 0][1:])
-        self._bridged = np.r_[(gaps <= self.spacing) | ((gaps < 2 * around) & (self.spacing > 1)), False]
-        self.missing = int((gaps[~self._bridged[:-1]] // self.spacing - 1).sum())
+        self._bridged = np.r_[(gaps <= self.stride) | ((gaps < 2 * around) & (self.stride > 1)), False]
+        self.missing = int((gaps[~self._bridged[:-1]] // self.stride - 1).sum())
 
     def row(self, steps: np.ndarray) -> np.ndarray:
         """Return the last row at or before each step, or -1."""
@@ -162,8 +163,9 @@ def time_arm(arm: Arm, encounters: dict[int, list[int]], index: StepIndex, windo
     notes = {}  # by code
     if cut.any():
         gap = int((upcoming - at)[cut].min())
+        steps_apart = "1 step" if gap == 1 else f"{gap} steps"
         notes["short-windows"] = (
-            f"Encounters come as little as {gap} step{'s' * (gap > 1)} apart, so a window ends at the next "
+            f"Encounters come as little as {steps_apart} apart, so a window ends at the next "
             f"encounter; only the last one has all {window} steps. A smaller --window makes them equal."
         )
     unfinished = real & (end > index.last)

@@ -85,7 +85,7 @@ class Accumulation:
 class Prediction:
     interval: int
     times: int
-    gain: Estimate  # one interval after the last encounter
+    gain: Estimate  # one spacing after the last encounter
     peak_gain: Estimate  # at the peak after the last encounter
     decades_beyond_data: float
 

@@ -1,7 +1,8 @@
 """How often must a fact appear to be learned? By the x-intercept, by a model, and by measurement.
 
-Throughout, a schedule's gain is the one that is left when its next encounter would be due: one interval
+Throughout, a schedule's gain is the one that is left when its next encounter would be due: one spacing
 after the last. The peak would not do, since one encounter reaches it however rare the fact is.
+The spacing is the steps between encounters. Flags, arguments and JSON keys call it `interval`.
 """
 
 import math
@@ -27,7 +28,7 @@ from probes.measures import SPECIFIC, Measure
 
 DOUBLING = math.log(2)
 HALF = 0.5
-LONGEST = 1e9  # steps; an interval past this counts as unbounded
+LONGEST = 1e9  # steps; a spacing past this counts as unbounded
 MAX_PREDICTIONS = 200
 POOR_FIT = 0.12
 UNKNOWN = Estimate()
@@ -42,7 +43,7 @@ class GroupThreshold:
     x_intercept_log10_steps: Estimate = UNKNOWN
     x_intercept_log10_tokens: Estimate = UNKNOWN
     times: int | None = None  # the count that `interval_steps` is for; None where a corpus size sets it
-    interval_steps: Estimate = UNKNOWN  # 0 if no interval reaches the gain, infinite if every one does
+    interval_steps: Estimate = UNKNOWN  # 0 if no spacing reaches the gain, infinite if every one does
     interval_tokens: Estimate = UNKNOWN
     decades_beyond_data: float = math.nan
     encounters_needed: Estimate = UNKNOWN  # in the corpus, if its size was given
@@ -55,7 +56,7 @@ class GroupThreshold:
 
     @property
     def undetermined(self) -> bool:
-        """Whether the data allow both that no interval reaches the gain and that every one does."""
+        """Whether the data allow both that no spacing reaches the gain and that every one does."""
         return self.interval_steps.low == 0 and math.isinf(self.interval_steps.high)
 
 
@@ -81,6 +82,11 @@ class Thresholds:
         )
 
 
+def has_threshold_model(measure: Measure) -> bool:
+    """The model of accumulation has one form for a gain in nats, and one for a share."""
+    return measure.is_share or measure.unit == "nats"
+
+
 def for_knowledge(result: Analysis) -> Analysis:
     """A threshold in log probability is mostly one of familiarity, so use the foils where the log has them."""
     has_foils = result.prepared is not None and SPECIFIC in result.prepared.scores
@@ -98,10 +104,10 @@ def find_thresholds(
     from_arm: str | None = None,
     from_run: Analysis | Sequence[Analysis] | None = None,
 ) -> Thresholds:
-    """Find the longest interval that leaves `gain`, or an accuracy of `level`, and predict other schedules.
+    """Find the longest spacing that leaves `gain`, or an accuracy of `level`, and predict other schedules.
 
     The count of encounters is the largest of `times`, or as many as fit into `corpus_tokens`, or else each
-    arm's own. Predictions are made for every pair of `intervals` and `times`. A sweep of intervals is predicted
+    arm's own. Predictions are made for every pair of `intervals` and `times`. A sweep of spacings is predicted
     from one arm, of this run or of `from_run`. Several runs are pooled as the seeds of one.
     """
     fit = ThresholdFit(result)
@@ -123,9 +129,7 @@ def find_thresholds(
     )
     sweeps = find_sweeps(fit, teacher, goal, from_arm)
     if from_run and not sweeps:
-        raise InputError(
-            f"{fit.source} has no arms of one regime that differ in interval, so none to predict"
-        )
+        raise InputError(f"{fit.source} has no arms of one regime that differ in spacing, so none to predict")
     predicted_by, seeds = teacher.source if from_run else None, len(fit.pool.runs)
     return Thresholds(
         fit.source,
@@ -178,6 +182,11 @@ def _differences(result: Analysis, other: Analysis) -> list[Notice]:
 
 def check_goal(measure: Measure, gain: float, level: float | None) -> float:
     """Return the value that counts as learned."""
+    if not has_threshold_model(measure):
+        raise InputError(
+            f"a threshold is for a gain in nats or for a share, and the {measure.label} is neither. "
+            f"Use --measure {SPECIFIC.name}."
+        )
     if measure.is_share:
         if gain != DOUBLING:
             raise InputError("a threshold in accuracy is for a level, not a gain. Give --level, such as 0.5.")
@@ -195,9 +204,9 @@ def check_goal(measure: Measure, gain: float, level: float | None) -> float:
 
 def check_request(times: Sequence[int], intervals: Sequence[int], corpus: float | None) -> None:
     if not all(1 <= value <= LONGEST for value in (*times, *intervals)):
-        raise InputError(f"intervals and counts of encounters must be from 1 to {LONGEST:,.0f}")
+        raise InputError(f"spacings and counts of encounters must be from 1 to {LONGEST:,.0f}")
     if max(1, len(times)) * len(intervals) > MAX_PREDICTIONS:
-        raise InputError(f"the limit is {MAX_PREDICTIONS} pairs of an interval and a count")
+        raise InputError(f"the limit is {MAX_PREDICTIONS} pairs of a spacing and a count")
     if corpus is not None and times:
         raise InputError("give either --times or --corpus-tokens: a corpus size sets the count of encounters")
     if corpus is not None and not 0 < corpus < 1e21:
@@ -205,7 +214,7 @@ def check_request(times: Sequence[int], intervals: Sequence[int], corpus: float 
 
 
 def longest_interval(model: Accumulation, gain: float, times: int, corpus_steps: float | None) -> np.ndarray:
-    """Return draws of the longest interval that leaves `gain`: a scan for the last crossing, then bisection."""
+    """Return draws of the longest spacing that leaves `gain`: a scan for the last crossing, then bisection."""
 
     def reaches(interval: np.ndarray) -> np.ndarray:
         count = np.floor(corpus_steps / interval + 1e-9) if corpus_steps else np.full(interval.shape, times)
@@ -266,7 +275,7 @@ def _group_threshold(
     counts = list(times) or [group.encounters or 1]
     draws = longest_interval(model, gain, max(counts), corpus_steps)
     longest = estimate(draws)
-    if corpus_steps:  # also where no interval is short enough, which gives 0
+    if corpus_steps:  # also where no spacing is short enough, which gives 0
         spacing = max(longest.value, 1)
         beyond = decades_beyond(model, spacing, corpus_steps / spacing)
     else:
@@ -331,12 +340,12 @@ def _answer_notes(model: Accumulation, gain: float, longest: Estimate, beyond: f
         what = "gain" if model.floor is None else "level"
         yield Notice(
             "never-reached",
-            f"No interval reaches the {what}. Ask for a smaller --{what}, or more encounters.",
+            f"No spacing reaches the {what}. Ask for a smaller --{what}, or more encounters.",
         )
     elif math.isinf(longest.value):
-        yield Notice("always-reached", "The run shows too little forgetting to set a longest interval.")
+        yield Notice("always-reached", "The run shows too little forgetting to set a longest spacing.")
     elif beyond > 1:
         yield Notice(
             "extrapolated",
-            "The prediction runs over ten times as long as the data; its interval assumes the law of decay.",
+            "The prediction runs over ten times as long as the data; its confidence interval assumes the law of decay.",
         )

@@ -33,7 +33,7 @@ class ThresholdFit:
             if run.log is None or _shape(run) != _shape(self.first):
                 raise InputError(
                     f"{run.source} cannot be pooled with {self.first.source}: both must be per-step logs with the "
-                    "same arms, counts and intervals, and be analysed alike"
+                    "same arms, counts and spacings, and be analysed alike"
                 )
         if not self.measure.jumps:  # such thresholds do not rest on windows or decay fits
             runs = [
@@ -91,7 +91,7 @@ class ThresholdFit:
                 yield Notice(
                     "quiet-tail",
                     "Far fewer passages were injected after its last encounter than before. That changes how "
-                    "fast knowledge is lost, so take predictions for long intervals as rough.",
+                    "fast knowledge is lost, so take predictions for long spacings as rough.",
                 )
 
     def steadiness_notes(self, group: Group) -> Iterator[Notice]:

@@ -1,4 +1,4 @@
-"""The threshold as it is measured across arms that differ in interval, set against one arm's prediction."""
+"""The threshold as it is measured across arms that differ in spacing, set against one arm's prediction."""
 
 import math
 from collections import defaultdict
@@ -27,7 +27,7 @@ class SweepPoint:
 
 @dataclass(frozen=True)
 class Sweep:
-    """Arms of one regime that differ in interval. A threshold is 0 below their range and infinite above it."""
+    """Arms of one regime that differ in spacing. A threshold is 0 below their range and infinite above it."""
 
     regime: str
     kind: str
@@ -55,7 +55,7 @@ def interval_in_tokens(steps: Estimate, result: Analysis) -> Estimate:
 
 
 def _measure(group: Group, curve: AlignedMeanCurve) -> SweepPoint | None:
-    """The gain one interval after the last encounter that has a whole interval after it in the log."""
+    """The gain one spacing after the last encounter that has a whole spacing after it in the log."""
     interval = group.interval or 0
     if not interval or not (times := min(len(curve.encounters), curve.last // interval)):
         return None
@@ -64,7 +64,7 @@ def _measure(group: Group, curve: AlignedMeanCurve) -> SweepPoint | None:
 
 
 def _families(fit: ThresholdFit) -> Iterator[tuple[str, str, list[SweepPoint]]]:
-    """Yield (regime, kind, points). A count that was tried at several intervals is a sweep of its own.
+    """Yield (regime, kind, points). A count that was tried at several spacings is a sweep of its own.
 
     If that leaves an arm out, all the arms together come first.
     """
@@ -86,7 +86,7 @@ def _several_intervals(points: Sequence[SweepPoint]) -> bool:
 
 
 def _crossing(intervals: Sequence[int], gains: Sequence[Estimate], gain: float) -> Estimate:
-    """Where the gains last fall below `gain`, interpolated in the log of the interval."""
+    """Where the gains last fall below `gain`, interpolated in the log of the spacing."""
     if any(item.draws is None for item in gains):
         return Estimate()
     table = np.array([item.draws for item in gains]).T

@@ -66,7 +66,7 @@ def analyze(
     facts: logs.Facts = None,
     tokens_per_step: logs.TokensPerStep = None,
 ) -> None:
-    """Measure learning and forgetting in a log, with intervals and controls."""
+    """Measure learning and forgetting in a log, with confidence intervals and controls."""
     from analysis.report import builders
 
     if weight_decay and not out:
@@ -136,10 +136,10 @@ def threshold(
     ] = None,
     interval: Annotated[
         list[str] | None,
-        typer.Option(help="Also predict the gain at these intervals in steps, such as 10,100."),
+        typer.Option(help="Also predict the gain at these spacings in steps, such as 10,100."),
     ] = None,
     from_arm: Annotated[
-        str | None, typer.Option(help="The arm that predicts a sweep. Default: the middle interval.")
+        str | None, typer.Option(help="The arm that predicts a sweep. Default: the middle spacing.")
     ] = None,
     from_run: Annotated[
         Path | None, typer.Option(metavar="LOG", help="Predict the sweep from an arm of this other run.")

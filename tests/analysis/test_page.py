@@ -143,7 +143,7 @@ def readout(tab):
     return tab.locator(".readout:visible > *").all_text_contents()
 
 
-def test_it_shows_verdicts_findings_one_figure_and_one_table_and_folds_the_rest(visit, built_page):
+def test_it_shows_the_main_results_folds_the_rest_and_holds_its_files(visit, built_page):
     tab = visit(built_page)
     shown = tab.evaluate(
         "[...document.querySelectorAll('body > [id]:not(script, svg)')].map((node) => node.id)"
@@ -157,21 +157,7 @@ def test_it_shows_verdicts_findings_one_figure_and_one_table_and_folds_the_rest(
     tab.click("#more-figures summary")
     assert hover(settled(tab), tab.locator("#figure-rows .point").last) == [ARMS[1], " 4.00 [3.00, 5.00]"]
 
-
-def test_a_wide_table_fits_any_window_and_breaks_no_word(visit, built_page):
-    tab = visit(built_page)
-    tab.click("#more summary")
-    lines = "(cell) => { const all = new Range(); all.selectNodeContents(cell); return all.getClientRects().length; }"
-    for width, media in [(1000, "screen"), (720, "screen"), (390, "screen"), (680, "print")]:
-        tab.set_viewport_size({"width": width, "height": 800})
-        tab.emulate_media(media=media)
-        assert settled(tab).evaluate(CUT_OFF) == []
-        assert tab.locator("#more td").nth(1).evaluate(lines) == 1
-
-
-def test_every_link_gives_its_file_from_the_page_alone(visit, built_page):
-    tab = visit(built_page)
-    tab.click("#more-figures summary")
+    # Every link gives its file from the page alone.
     names = set()
     for link in settled(tab).locator("a").all():
         with tab.expect_download() as download:
@@ -184,9 +170,21 @@ def test_every_link_gives_its_file_from_the_page_alone(visit, built_page):
     assert names == {path.name for path in built_page.parent.iterdir()} - {"report.html", "numbers.csv"}
 
 
+def test_a_wide_table_fits_any_window_and_breaks_no_word(visit, built_page):
+    tab = visit(built_page)
+    tab.click("#more summary")
+    lines = "(cell) => { const all = new Range(); all.selectNodeContents(cell); return all.getClientRects().length; }"
+    for width, media in [(1000, "screen"), (720, "screen"), (390, "screen"), (680, "print")]:
+        tab.set_viewport_size({"width": width, "height": 800})
+        tab.emulate_media(media=media)
+        assert settled(tab).evaluate(CUT_OFF) == []
+        assert tab.locator("#more td").nth(1).evaluate(lines) == 1
+
+
 def test_hover_reaches_every_step_and_every_curve(visit, built_page):
     tab = visit(built_page)
     plot = tab.locator("#figure-curves .plot")
+    assert plot.locator(".js-fill").count() == 1  # only the grey curve has a band
     plot.click()
     start = int(readout(tab)[0].removeprefix("step: "))
     for step in range(start + 1, start + 6):
@@ -205,8 +203,7 @@ def test_hover_reaches_every_step_and_every_curve(visit, built_page):
     assert ARMS[0] not in "".join(readout(settled(tab))) and plot.locator(".point").count() == 1
 
 
-def test_no_two_coloured_bands_overlap_and_every_curve_keeps_an_interval(visit, built_page):
-    assert visit(built_page).locator("#figure-curves .js-fill").count() == 1
+def test_no_two_coloured_bands_overlap_and_every_curve_keeps_an_interval():
     first, second, band, *_ = chart_figure(CHART).axes[0].collections
     bars = [{segment[0, 0] for segment in drawn.get_segments()} for drawn in (first, second)]
     assert all(bars) and not bars[0] & bars[1] and band.get_facecolor()[0, :3] == pytest.approx(0x77 / 255)
@@ -226,7 +223,15 @@ def test_a_swipe_on_a_chart_scrolls_a_phone_and_a_tap_reads_it(visit, built_page
     tab.wait_for_function("(before) => scrollY > before + 50", arg=before)
 
 
-def test_search_takes_words_in_any_order_and_the_arm_apart(facts):
+def test_the_facts_can_be_sorted_and_searched_and_back_keeps_the_filters(log, facts):
+    change = (log.logprob[-1] - log.logprob[0]).reshape(32, 3).mean(1)
+    for expected in (np.argsort(change), np.argsort(-change)):
+        facts.click("#columns th:has-text('change')")
+        assert list(map(int, column(facts, 1))) == expected.tolist()
+    facts.click("#columns th:has-text('fact')")
+    assert list(map(int, column(facts, 1))) == list(range(32))
+
+    # A search takes words in any order, and the arm apart.
     for query, arm, expected in [
         ("12", "", [12]),
         ("crossing ZEBRA", "", [0]),
@@ -241,8 +246,6 @@ def test_search_takes_words_in_any_order_and_the_arm_apart(facts):
         assert sorted(map(int, column(facts, 1))) == list(expected)
     assert facts.inner_text("#count") == "32 of 32 facts"
 
-
-def test_back_keeps_the_filters_and_their_effect(facts):
     facts.fill("#search", "passage")
     facts.select_option("#arm", "once")
     facts.goto("about:blank")
@@ -251,16 +254,7 @@ def test_back_keeps_the_filters_and_their_effect(facts):
     assert facts.input_value("#arm") == "once" and facts.locator("tr.fact:not([hidden])").count() == 8
 
 
-def test_the_facts_sort_by_number_in_both_directions(log, facts):
-    change = (log.logprob[-1] - log.logprob[0]).reshape(32, 3).mean(1)
-    for expected in (np.argsort(change), np.argsort(-change)):
-        facts.click("#columns th:has-text('change')")
-        assert list(map(int, column(facts, 1))) == expected.tolist()
-    facts.click("#columns th:has-text('fact')")
-    assert list(map(int, column(facts, 1))) == list(range(32))
-
-
-def test_a_fact_shows_its_text_as_text_its_curve_and_the_pick_at_every_step(log, facts):
+def test_a_fact_shows_its_text_and_replies_as_text_its_curve_and_the_pick_at_every_step(log, facts):
     facts.click("tr.fact:has-text('costs $5') button")
     assert MARKUP in facts.inner_text("#rows") and "<u>Zébra</u>" in facts.inner_text(".detail")
     step, value = hover(settled(facts), facts.locator(".detail .js-line"))
@@ -281,6 +275,12 @@ def test_a_fact_shows_its_text_as_text_its_curve_and_the_pick_at_every_step(log,
         facts.keyboard.press("ArrowLeft")
     facts.click("[aria-label='Later step']")
     assert facts.inner_text(".slider output").endswith(" 1")
+
+    replies = facts.locator(".replies").first
+    assert replies.locator("dt").all_text_contents() == [f"from step {step}" for step in (0, 20, 40)]
+    assert replies.locator(".wrong").all_text_contents() == ["the", f"{MARKUP}\\x1b\\u202e"]
+    assert replies.locator(".right").all_text_contents() == [log.replies.texts[2, 0].strip()]
+    assert not replies.locator("img").count()
 
 
 def test_nothing_is_cut_off_in_a_narrow_dark_window(facts):
@@ -316,12 +316,3 @@ def test_a_print_has_everything_at_full_size_and_in_dark_ink(facts):
     assert facts.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(255, 255, 255)"
     facts.evaluate("dispatchEvent(new Event('afterprint'))")
     assert facts.locator("details[open]").count() == 1
-
-
-def test_a_fact_shows_its_replies_over_training_as_text(facts, log):
-    facts.click("#rows tr.fact button")
-    replies = facts.locator(".replies").first
-    assert replies.locator("dt").all_text_contents() == [f"from step {step}" for step in (0, 20, 40)]
-    assert replies.locator(".wrong").all_text_contents() == ["the", f"{MARKUP}\\x1b\\u202e"]
-    assert replies.locator(".right").all_text_contents() == [log.replies.texts[2, 0].strip()]
-    assert not replies.locator("img").count()

@@ -111,6 +111,18 @@ def test_trained_arms_get_verdicts_and_doses_from_two_rows():
     assert compare([result, result], ["a", "b"]).contrasts
 
 
+def test_facts_that_a_parent_injected_count_in_a_trained_arm():
+    log = with_replies(quiz_log(Planted("both", 16, decay=0), noise=0.2, balanced=True), [0, 30, 60])
+    never_injected = without_injections(log, both="trained")
+    branch = replace(never_injected, injections=log.injections[:8])
+    result = analysed(branch)
+    (group,) = result.groups
+    assert (group.facts, group.copies, group.injected) == (16, None, False)
+    assert group.final_gain == analysed(never_injected).groups[0].final_gain
+    assert not result.warnings and result.verdicts[0].learned
+    assert [reply.step for reply in example_replies(branch).replies] == [0, 60]
+
+
 @pytest.mark.parametrize("steps", [[0, 400], [0, 130, 400]])
 @pytest.mark.parametrize("has_config", [True, False])
 def test_a_sparse_trace_gets_verdicts_and_doses(steps, has_config):

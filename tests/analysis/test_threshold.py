@@ -67,7 +67,7 @@ def test_a_run_without_forgetting_sets_no_threshold_and_says_so():
 
 def test_a_gain_out_of_reach_has_no_interval(fitted):
     (group,) = find_thresholds(fitted, 5).groups
-    assert group.interval_steps.value == 0 and "No interval reaches" in group.notes[0]
+    assert group.interval_steps.value == 0 and group.notes[0].code == "never-reached"
 
 
 @pytest.mark.parametrize(("interval", "times"), [(1, 5000), (7, 49), (3, 300), (100, 10)])

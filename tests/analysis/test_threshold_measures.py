@@ -78,7 +78,7 @@ def test_an_arm_of_another_count_does_not_spoil_a_sweep():
     assert (len(mixed.points), mixed.comparable, six.times) == (3, False, 6)
     report = threshold_report(result, found, details=True)
     assert "between 6 duplicate encounters" in report.findings[0]
-    (gains,) = (table for table in report.tables if "left by each interval" in table.title)
+    (gains,) = (table for table in report.tables if table.name == "threshold-sweep")
     assert [row[0] for row in gains.rows] == ["6x5", "10x11 (fitted)", "6x30"]
     (panel,) = figures.sweep(result, found).axes
     assert list(panel.get_xticks()) == [5, 30]
