@@ -2,8 +2,7 @@
 
 from analysis.report import figures
 from analysis.report.builders import write_report
-from analysis.report.frames import to_frames
-from analysis.result import analyze
+from analysis.result import analyze, to_frames
 from analysis.stats.comparison import Comparison, compare
 from analysis.stats.estimates import Estimate
 from analysis.stats.replies import example_replies

@@ -1,18 +1,25 @@
-"""What `analyze` returns in Python: the estimates, with the report's sentences and a view for notebooks."""
+"""Results in Python: the estimates with the report's sentences, a view for notebooks, and pandas frames."""
 
 import base64
 import html
 import os
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from analysis.report.charts import run_plots
+from analysis.report.comparison import comparison_csv
+from analysis.report.export import csv_tables
 from analysis.report.findings import run_findings
 from analysis.report.methods import methods_paragraph
 from analysis.stats import run
+from analysis.stats.comparison import Comparison
 from analysis.stats.settings import Settings
 from probes.log.types import ProbeLog
 from probes.reading import read_log
+
+if TYPE_CHECKING:
+    import pandas
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,5 +57,13 @@ def analyze(
     """
     if not isinstance(log, ProbeLog):
         log = read_log(Path(log), tokens=False)
-    found = run.analyze(log, settings, by)
-    return Result(**{field.name: getattr(found, field.name) for field in fields(found)})
+    analysis = run.analyze(log, settings, by)
+    return Result(**{field.name: getattr(analysis, field.name) for field in fields(analysis)})
+
+
+def to_frames(result: run.Analysis | Comparison) -> dict[str, "pandas.DataFrame"]:
+    """Return tidy tables under the names of their CSV files. One that the log has no data for is empty."""
+    import pandas
+
+    tables = comparison_csv(result) if isinstance(result, Comparison) else csv_tables(result)
+    return {name: pandas.DataFrame(rows) for name, rows in tables.items()}

@@ -99,10 +99,10 @@ def analyze(path: Path, options: list[str]) -> Cost:
     return cost
 
 
-def print_shares(found: dict[str, dict[str, float]]) -> None:
-    print(f"{'facts an arm / controls':45}", *(f"{title:>15}" for title in found))
-    for name in dict.fromkeys(name for shares in found.values() for name in shares):
-        print(f"{name:45}", *(f"{shares.get(name, np.nan):15.1%}" for shares in found.values()))
+def print_shares(by_title: dict[str, dict[str, float]]) -> None:
+    print(f"{'facts an arm / controls':45}", *(f"{title:>15}" for title in by_title))
+    for name in dict.fromkeys(name for shares in by_title.values() for name in shares):
+        print(f"{name:45}", *(f"{shares.get(name, np.nan):15.1%}" for shares in by_title.values()))
 
 
 def doses(runs: int, table: Path | None) -> None:
@@ -110,26 +110,28 @@ def doses(runs: int, table: Path | None) -> None:
     if table:
         with open(table) as file:
             errors = simulation.left_out_errors(list(csv.DictReader(file)))
-        for name, own in zip(("the fit", "a line in log(1 + copies)"), errors, strict=True):
+        for name, error in zip(("the fit", "a line in log(1 + copies)"), errors, strict=True):
             print(
-                f"points of error by left-out dose, {name}: mean {own.mean(0).round(1)}, most {own.max(0).round(1)}"
+                f"points of error by left-out dose, {name}: mean {error.mean(0).round(1)}, most {error.max(0).round(1)}"
             )
 
 
 def dealt(paths: list[str], deals: int) -> None:
     logs = [read_log(path, tokens=False) for path in paths]
-    trained, controls = (redealing.coverage(own, deals) for own in (logs, map(redealing.controls_only, logs)))
+    trained, controls = (
+        redealing.coverage(side, deals) for side in (logs, map(redealing.controls_only, logs))
+    )
     print(f"{'coverage (width over the noise)':32} {'trained arms':>15} {'controls alone':>15}")
     for key in trained:
         print(
             f"{', '.join(key):32}",
-            *(f"{own[key][0]:8.1%} ({own[key][1]:.2f})" for own in (trained, controls)),
+            *(f"{side[key][0]:8.1%} ({side[key][1]:.2f})" for side in (trained, controls)),
         )
     print(f"reports with a false claim: {redealing.false_claims(logs, deals // 2):.1%}")
 
 
 def many_arms(steps: int) -> None:
-    """Forty arms of 8 facts, each with its own interval."""
+    """Forty arms of 8 facts, each with its own spacing."""
     arms = (Planted(f"every-{gap}", steps=tuple(range(0, 5 * gap, gap)), gain=0.5) for gap in range(5, 45))
     log = planted_log(*arms, controls=16, last=steps, kinds=PAPER_KINDS, noise=0.05, walk=0.01, spread=0.4)
     start = time.process_time()

@@ -39,12 +39,14 @@ def check_comparison_folder(folder: Path) -> None:
     check_folder(folder, ["comparison.csv", *figure_files(["comparison"])], _COMPARISON_PAGE)
 
 
-def _with_rows(found: Iterable[Table]) -> list[Table]:
-    return [table for table in found if table.rows]
+def _with_rows(candidates: Iterable[Table]) -> list[Table]:
+    return [table for table in candidates if table.rows]
 
 
 def _shown(first: Sequence[Table], sections: Mapping[str, Sequence[Table]], details: bool) -> list[Table]:
-    rest = [table for own in sections.values() for table in own if table not in first] if details else []
+    rest = (
+        [table for section in sections.values() for table in section if table not in first] if details else []
+    )
     return _with_rows([*first, *rest])
 
 
@@ -86,22 +88,20 @@ def run_report(
     def extras() -> Extras:
         from analysis.report.facts_table import facts_table
 
-        found = thresholds or _default_thresholds(result)
+        all_sections = sections | {"Published": beside, "Strata": strata}
         page: dict[str, Sequence[Table | str]] = {
-            name: _with_rows(own)
-            for name, own in (sections | {"Published": beside, "Strata": strata}).items()
+            name: _with_rows(part) for name, part in all_sections.items()
         }
-        if found:
-            scale = Scale.of(result, MEASURES[found.measure])
+        answers = thresholds or _default_thresholds(result)
+        if answers:
+            scale = Scale.of(result, MEASURES[answers.measure])
             page["Thresholds"] = [
-                *threshold_findings(found, scale)[0],
-                *threshold_tables(found, scale),
-                *found.notes,
+                *threshold_findings(answers, scale)[0],
+                *threshold_tables(answers, scale),
+                *answers.notes,
             ]
-        facts = None
-        if prepared := result.prepared:
-            facts = facts_table(prepared, Scale.of(result))
-        plots = run_plots(result, found, weight_decay)
+        facts = facts_table(result.prepared, Scale.of(result)) if result.prepared else None
+        plots = run_plots(result, answers, weight_decay)
         return Extras(page, plots, export.csv_tables(result), facts, evidence_table(result))
 
     meta = {
@@ -109,12 +109,11 @@ def run_report(
         for key, value in result.meta.items()
         if key not in ("warnings", "warning_codes", "corpus_stretches")
     }
-    asked = [
-        *sections["Updates"][:1],
-        *(sections["Doses"][:1] if result.level is not None else []),
-        *beside,
-        *strata,
-    ]
+    # The terminal shows the main table, and those that an option or the design asks for.
+    asked = sections["Updates"][:1]
+    if result.level is not None:
+        asked += sections["Doses"][:1]
+    asked += [*beside, *strata]
     return Report(
         "Learning and forgetting",
         result.source,
@@ -140,20 +139,19 @@ def threshold_report(result: Analysis, thresholds: Thresholds, details: bool = F
     findings, answer = threshold_findings(thresholds, scale)
     findings += caveats(thresholds.warnings)
     methods = f"{report.methods} {threshold_methods(thresholds)}"
-    found = threshold_tables(thresholds, scale)
-    first = [t for t in found if t.name == f"threshold-{answer}" or t.title == PREDICTIONS]
-    in_order = [*first, *(table for table in found if table not in first)]
+    answer_tables = threshold_tables(thresholds, scale)
+    first = [t for t in answer_tables if t.name == f"threshold-{answer}" or t.title == PREDICTIONS]
+    in_order = [*first, *(table for table in answer_tables if table not in first)]
 
     def extras() -> Extras:
         sweep = sweep_plot(result, thresholds)
         if thresholds.seeds > 1:
             return Extras({"Thresholds": in_order}, [sweep], {})
         whole = report.extras()
-        the_run: list[Table | str] = [
-            *_unsaid(report.findings, findings),
-            *([whole.table] if whole.table else []),
-        ]
-        others = {name: own for name, own in whole.sections.items() if name != "Thresholds"}
+        the_run: list[Table | str] = [*_unsaid(report.findings, findings)]
+        if whole.table:
+            the_run.append(whole.table)
+        others = {name: section for name, section in whole.sections.items() if name != "Thresholds"}
         plots = [sweep, *(plot for plot in whole.plots if plot.name != sweep.name)]
         return whole._replace(
             sections={"Thresholds": in_order, "The run": the_run, **others}, plots=plots, table=None
@@ -163,7 +161,7 @@ def threshold_report(result: Analysis, thresholds: Thresholds, details: bool = F
         report,
         source=thresholds.source,
         data={"findings": findings, "methods": methods} | thresholds_object(thresholds, scale),
-        tables=_shown(first, {"": found}, details),
+        tables=_shown(first, {"": answer_tables}, details),
         findings=findings,
         warnings=_unsaid([*thresholds.warnings, *thresholds.notes], findings),
         extras=extras,
@@ -177,10 +175,12 @@ def write_report(result: Analysis, out_dir: str | Path, thresholds: Thresholds |
     return save_report(run_report(result, thresholds), Path(out_dir))
 
 
-def comparison_report(found: Comparison, unit: str = "steps", details: bool = False) -> Report:
-    results, findings = found.results, comparison.comparison_findings(found)
-    sections = {name: _with_rows(own) for name, own in comparison.comparison_tables(found, unit).items()}
-    draw = partial(comparison.comparison_chart, found)
+def comparison_report(compared: Comparison, unit: str = "steps", details: bool = False) -> Report:
+    results, findings = compared.results, comparison.comparison_findings(compared)
+    sections = {
+        name: _with_rows(section) for name, section in comparison.comparison_tables(compared, unit).items()
+    }
+    draw = partial(comparison.comparison_chart, compared)
     plots = [
         Plot(
             "comparison",
@@ -189,20 +189,20 @@ def comparison_report(found: Comparison, unit: str = "steps", details: bool = Fa
         ),
         Plot("comparison-uncorrected", "The runs by the definitions of Chang et al.", partial(draw, False)),
     ]
-    methods = comparison_methods(found)
+    methods = comparison_methods(compared)
     abouts = [about_run(result) for result in results]
     return Report(
         "Runs side by side",
-        "; ".join(f"{setup.label} is {', '.join(setup.sources)}" for setup in found.setups),
-        data={"findings": findings, "methods": methods} | comparison.comparison_object(found),
+        "; ".join(f"{setup.label} is {', '.join(setup.sources)}" for setup in compared.setups),
+        data={"findings": findings, "methods": methods} | comparison.comparison_object(compared),
         tables=_shown(sections.get("Pooled seeds") or sections["Runs"][:2], sections, details),
         findings=findings,
-        warnings=_unsaid(found.warnings, findings),
-        extras=lambda: Extras(sections, plots, comparison.comparison_csv(found)),
+        warnings=_unsaid(compared.warnings, findings),
+        extras=lambda: Extras(sections, plots, comparison.comparison_csv(compared)),
         settings={r.source: json.dumps(export.plain(export.settings_object(r))) for r in results},
         page=_COMPARISON_PAGE,
         about={key: text for key, text in abouts[0].items() if all(one.get(key) == text for one in abouts)},
         glossary=GLOSSARY,
-        verdicts=verdict_grid(found.verdicts, Scale.of(results[0])),
+        verdicts=verdict_grid(compared.verdicts, Scale.of(results[0])),
         methods=methods,
     )

@@ -13,7 +13,7 @@ from analysis.report.types import Chart, Line, Plot
 from analysis.report.wording import Scale
 from analysis.stats import curves
 from analysis.stats.estimates import Band, Estimate
-from analysis.stats.results import Group, Metrics
+from analysis.stats.results import Group
 from analysis.stats.run import Analysis
 from analysis.threshold.answers import Thresholds
 from probes.log.types import EVAL_LOSS, regime_named
@@ -24,8 +24,8 @@ BLACK = PALETTE[-1]
 MANY_ARMS = 12  # past this, a report has fewer figures, and thresholds only if it is given them
 
 
-def estimates(name: str, x: Iterable[float], found: Sequence[Estimate], **style: Any) -> Line:
-    y, low, high = ([getattr(item, part) for item in found] for part in ("value", "low", "high"))
+def estimates(name: str, x: Iterable[float], points: Sequence[Estimate], **style: Any) -> Line:
+    y, low, high = ([getattr(item, part) for item in points] for part in ("value", "low", "high"))
     return Line(name, list(x), y, low=low, high=high, **style)
 
 
@@ -34,13 +34,14 @@ def _band(name: str, x: Any, band: Band, **style: Any) -> Line:
 
 
 def _level(role: str, x: Any, value: float, dash: str = ":") -> Line:
-    room = min(x) == max(x)
+    """A horizontal line across `x`, such as chance."""
+    room = 1 if min(x) == max(x) else 0
     return Line("", [min(x) - room, max(x) + room], [value, value], BLACK, dash=dash, role=role)
 
 
 def limits(panels: Mapping[str, Sequence[Line]], also: Sequence[float] = ()) -> tuple[float, float]:
     """A range for all panels. An interval counts only so far, or one wide band would flatten every curve."""
-    lines = [line for own in panels.values() for line in own]
+    lines = [line for in_panel in panels.values() for line in in_panel]
     values = np.concatenate([also, *(line.y for line in lines)])
     ends = np.concatenate([values, *(end for line in lines for end in (line.low, line.high))])
     values, ends = values[np.isfinite(values)], ends[np.isfinite(ends)]
@@ -59,11 +60,11 @@ def _arm_styles(result: Analysis) -> dict[str, dict[str, Any]]:
     return styles(arm.name for arm in result.log.arms if arm.name not in controls) | controls
 
 
-def _thinned_out(panels: Panels) -> Panels:
+def _without_crowded_bands(panels: Panels) -> Panels:
     """The bands of more arms than the palette has colours would hide each other."""
-    if len({line.name for own in panels.values() for line in own}) <= len(PALETTE) + 2:
+    if len({line.name for lines in panels.values() for line in lines}) <= len(PALETTE) + 2:
         return dict(panels)
-    return {title: [line._replace(low=(), high=()) for line in own] for title, own in panels.items()}
+    return {title: [line._replace(low=(), high=()) for line in lines] for title, lines in panels.items()}
 
 
 def _against_steps(
@@ -75,26 +76,26 @@ def _against_steps(
     low, high = limits(panels, also)
     arm_of = {fact: arm.name for arm in log.arms for fact in arm.facts}
     steps = defaultdict(set)
-    for injection in log.injections if len(result.arms) <= len(PALETTE) else ():
-        steps[arm_of.get(injection.fact)].add(injection.step)
-    gap = 0.028 * (high - low)
-    for own in panels.values():
-        for row, arm in enumerate(
-            arm for arm in result.arms if steps[arm] and any(n.name == arm for n in own)
-        ):
-            x, colour = sorted(steps[arm]), looks[arm]["colour"]
-            own.append(
-                Line(arm, x, [low - gap * row] * len(x), colour, marker="|", dash="", role="injections")
-            )
-    floor = low - gap * sum(bool(steps[arm]) for arm in result.arms)
+    if len(result.arms) <= len(PALETTE):  # more rows would crowd out the curves
+        for injection in log.injections:
+            steps[arm_of.get(injection.fact)].add(injection.step)
+    injected = [arm for arm in result.arms if steps[arm]]
+    gap = 0.028 * (high - low)  # between rows of ticks
+    floor = low - gap * len(injected)
+
     marks = [("first and last step of the span", step, ":") for step in result.settings.between or ()]
-    if branch := log.meta.get("branch"):
-        marks.append(("this stage begins", branch["step"], "--"))
-    for own in panels.values():
-        own += [
-            Line("", [x, x], [floor, high], GREY, marker="|", dash=dash, role=role) for role, x, dash in marks
-        ]
-    return Chart(_thinned_out(panels), "step", y_label, percent=shares, limits=(floor, high))
+    if log.meta.get("branch"):
+        marks.append(("this stage begins", log.meta["branch"]["step"], "--"))
+
+    for lines in panels.values():
+        drawn = {line.name for line in lines}
+        for row, arm in enumerate(arm for arm in injected if arm in drawn):
+            x = sorted(steps[arm])
+            y = [low - gap * row] * len(x)
+            lines.append(Line(arm, x, y, looks[arm]["colour"], marker="|", dash="", role="injections"))
+        for role, step, dash in marks:
+            lines.append(Line("", [step, step], [floor, high], GREY, marker="|", dash=dash, role=role))
+    return Chart(_without_crowded_bands(panels), "step", y_label, percent=shares, limits=(floor, high))
 
 
 def _peak_mark(group: Group, statistic: str, colour: str) -> list[Line]:
@@ -128,9 +129,9 @@ def levels(result: Analysis, measure: Measure) -> Chart | None:
 def gain(result: Analysis, measure: Measure) -> Chart | None:
     panels: Panels = defaultdict(list)
     looks, scale = _arm_styles(result), Scale.of(result, measure)
-    own = [curve for curve in result.curves if curve.group.measure is measure and curve.group.taught]
-    net = any(curve.gain for curve in own)
-    for curve in own:
+    taught = [curve for curve in result.curves if curve.group.measure is measure and curve.group.taught]
+    net = any(curve.gain for curve in taught)
+    for curve in taught:
         group, band = curve.group, curve.gain if net else curve.change
         if len(curve.steps) > 1 and band:
             panels[group.kind].append(_band(group.arm, curve.steps, band, **looks[group.arm]))
@@ -166,8 +167,8 @@ def forest(
         points[panel, name][rows.index(row) + 0.7 * ((series.index(name) + 0.5) / len(series) - 0.5)] = item
     panels: Panels = defaultdict(list)
     looks = styles(series)
-    for (panel, name), own in points.items():
-        panels[panel].append(estimates(name, own, list(own.values()), dash="", **looks[name]))
+    for (panel, name), by_place in points.items():
+        panels[panel].append(estimates(name, by_place, list(by_place.values()), dash="", **looks[name]))
     span = limits(panels, [0]) if shared else None
     return Chart(dict(panels), "", label, percent=percent, rows=rows, limits=span) if known else None
 
@@ -193,18 +194,24 @@ def encounters(result: Analysis) -> Chart | None:
     looks, corrected = _arm_styles(result), all(group.corrected for group in groups)
     panels: Panels = defaultdict(list)
     for group in groups:
-        found = (group.corrected if corrected and group.corrected else group.raw).per_encounter
-        panels[group.kind].append(estimates(group.arm, range(1, len(found) + 1), found, **looks[group.arm]))
+        gains = (group.corrected if corrected and group.corrected else group.raw).per_encounter
+        panels[group.kind].append(estimates(group.arm, range(1, len(gains) + 1), gains, **looks[group.arm]))
     label = f"{'corrected ' if corrected else ''}effectivity ({Scale.of(result).unit})"
-    return Chart(_thinned_out(panels), "encounter", label, limits=limits(panels, [0])) if panels else None
+    return (
+        Chart(_without_crowded_bands(panels), "encounter", label, limits=limits(panels, [0]))
+        if panels
+        else None
+    )
 
 
 def retainability(result: Analysis, corrected: bool, weight_decay: bool) -> Chart | None:
     panels: Panels = defaultdict(list)
     looks = _arm_styles(result)
     for group in result.groups:
-        if (fit := ((group.corrected if corrected else group.raw) or Metrics()).retention) is None:
+        metrics = group.corrected if corrected else group.raw
+        if metrics is None or metrics.retention is None:
             continue
+        fit = metrics.retention
         # The interval is known at round values of t, and its width is carried between them.
         at = estimates("", fit.at, list(fit.at.values()), colour="")
         low, high = (
@@ -217,15 +224,17 @@ def retainability(result: Analysis, corrected: bool, weight_decay: bool) -> Char
             Line(group.arm, fit.t, fit.values, low=low, high=high, **looks[group.arm]),
             Line(group.arm, ends, fitted, colour, dash="--", role="fitted line"),
         ]
-        if weight_decay and (left := curves.weight_decay(result.log, group, fit.t)) is not None:
+        left = curves.weight_decay(result.log, group, fit.t) if weight_decay else None
+        if left is not None:
             panels[group.kind].append(
                 Line(group.arm, fit.t, left, colour, dash=":", role="weight decay alone")
             )
     bottom, top = limits(panels, [0, 1])
-    label, span = f"{'corrected ' if corrected else ''}retainability", (max(bottom, -1), min(top, 2))
-    return (
-        Chart(_thinned_out(panels), "steps after the last peak", label, True, limits=span) if panels else None
-    )
+    if not panels:
+        return None
+    label = "corrected retainability" if corrected else "retainability"
+    span = max(bottom, -1), min(top, 2)
+    return Chart(_without_crowded_bands(panels), "steps after the last peak", label, log_x=True, limits=span)
 
 
 def doses(result: Analysis) -> Chart | None:
@@ -245,24 +254,30 @@ def doses(result: Analysis) -> Chart | None:
         ]
         if series.kind in chances:
             panels[series.kind].append(_level("chance", ticks, chances[series.kind]))
-        for point in series.points if series.quantity != "gain" else ():
-            if not point.copies:
+        for point in series.points:
+            if not point.copies and series.quantity != "gain":  # the controls; their net gain is 0
                 panels[series.kind].append(
                     estimates(point.arm, [ticks[0], ticks[-1]], [point.value] * 2, colour=GREY)
                 )
     label = {"level": "final", "gain": "final net gain in", "change": "final change in"}[first.quantity]
     label += f" {scale.level_label}"
     return Chart(
-        dict(panels), "copies of each fact", label, True, scale.is_share, (), limits(panels, [0]), ticks
+        dict(panels),
+        "copies of each fact",
+        label,
+        log_x=True,
+        percent=scale.is_share,
+        limits=limits(panels, [0]),
+        ticks=ticks,
     )
 
 
-def sweep(result: Analysis, found: Thresholds | None) -> Chart | None:
-    if found is None or not found.sweeps:
+def sweep(result: Analysis, thresholds: Thresholds | None) -> Chart | None:
+    if thresholds is None or not thresholds.sweeps:
         return None
     panels: Panels = defaultdict(list)
-    fair = {one.regime for one in found.sweeps if one.comparable}
-    sweeps = [one for one in found.sweeps if one.comparable or one.regime not in fair]
+    fair = {one.regime for one in thresholds.sweeps if one.comparable}
+    sweeps = [one for one in thresholds.sweeps if one.comparable or one.regime not in fair]
     counted = len({one.times for one in sweeps}) > 1
     names = [f"{one.regime}, {one.times} times" if counted and one.times else one.regime for one in sweeps]
     looks = styles(names)
@@ -275,27 +290,28 @@ def sweep(result: Analysis, found: Thresholds | None) -> Chart | None:
         ]
     ticks = sorted({point.interval for one in sweeps for point in one.points})
     for lines in panels.values():
-        lines.append(_level("counts as learned", ticks, found.gain))
-    scale = Scale.of(result, MEASURES[found.measure])
+        lines.append(_level("counts as learned", ticks, thresholds.gain))
+    scale = Scale.of(result, MEASURES[thresholds.measure])
     label = f"{scale.name} left" if scale.is_share else f"gain left in {scale.level_label}"
     return Chart(
         dict(panels),
         "spacing in steps",
         label,
-        True,
-        scale.is_share,
+        log_x=True,
+        percent=scale.is_share,
         limits=limits(panels, [0]),
         ticks=ticks,
     )
 
 
-def sweep_plot(result: Analysis, found: Thresholds | None) -> Plot:
+def sweep_plot(result: Analysis, thresholds: Thresholds | None) -> Plot:
     caption = "What is left one spacing after the last encounter: measured, and predicted from one arm."
-    return Plot("sweep", caption, partial(sweep, result, found))
+    return Plot("sweep", caption, partial(sweep, result, thresholds))
 
 
 def loss(result: Analysis) -> Chart | None:
-    if (log := result.log) is None:
+    log = result.log
+    if log is None:
         return None
     panels: Panels = defaultdict(list)
     for column, name, colour in (
@@ -304,7 +320,8 @@ def loss(result: Analysis) -> Chart | None:
     ):
         if len(log.train.get(column, ())) == len(log.train.get("step", [0])) > 0:
             panels["training loss"].append(Line(name, log.train["step"], log.train[column], colour))
-    if held_out := log.measurements.get(EVAL_LOSS):
+    held_out = log.measurements.get(EVAL_LOSS)
+    if held_out:
         panels["held-out loss"].append(Line("held-out text", *held_out, PALETTE[0], marker="o"))
     return Chart(dict(panels), "step", "nats per token") if panels else None
 
@@ -322,7 +339,7 @@ def measurements(result: Analysis) -> Chart | None:
     return Chart(panels, "step", "") if panels else None
 
 
-def run_plots(result: Analysis, found: Thresholds | None, weight_decay: bool) -> list[Plot]:
+def run_plots(result: Analysis, thresholds: Thresholds | None, weight_decay: bool) -> list[Plot]:
     """The first shows the verdicts' evidence, or the lead where facts are replaced."""
     measure = result.measure
     other = LOGPROB if measure is ACCURACY else measure  # accuracy's levels have a figure of their own
@@ -375,7 +392,7 @@ def run_plots(result: Analysis, found: Thresholds | None, weight_decay: bool) ->
             "The share of the gain that is left, as Chang et al. define it.",
             partial(retainability, result, False, weight_decay),
         ),
-        "sweep": sweep_plot(result, found)[1:],
+        "sweep": sweep_plot(result, thresholds)[1:],
         "loss": ("If the loss on other text moves much, so does every probe.", partial(loss, result)),
         "measurements": ("The run's own measurements, each on its own steps.", partial(measurements, result)),
     }

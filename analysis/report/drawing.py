@@ -172,7 +172,9 @@ def _style(line: Line) -> dict[str, Any]:
 
 
 def _legend_entries(chart: Chart) -> dict[str, Line2D]:
-    lines = sorted((line for own in chart.panels.values() for line in own), key=lambda line: bool(line.role))
+    lines = sorted(
+        (line for in_panel in chart.panels.values() for line in in_panel), key=lambda line: bool(line.role)
+    )
     entries = {}
     for line in lines:
         name = label(line.role or line.name, 48)

@@ -60,11 +60,11 @@ def _metrics_object(group: Group, estimator: str) -> Row | None:
     metrics: Metrics | None = getattr(group, estimator)
     if metrics is None:
         return None
-    found, fit = _estimates(group, estimator), metrics.retention
-    intervals: Row = {name: [item.low, item.high] for name, item in found.items()}
+    estimates, fit = _estimates(group, estimator), metrics.retention
+    intervals: Row = {name: [item.low, item.high] for name, item in estimates.items()}
     intervals["effectivity_per_encounter"] = [[item.low, item.high] for item in metrics.per_encounter]
     intervals["retainability"] = {t: [item.low, item.high] for t, item in fit.at.items()} if fit else {}
-    return {name: item.value for name, item in found.items()} | {
+    return {name: item.value for name, item in estimates.items()} | {
         "effectivity_per_encounter": [item.value for item in metrics.per_encounter],
         "last_t": fit.last_t if fit else None,
         "intervals": intervals,
@@ -132,9 +132,11 @@ def settings_object(result: Analysis) -> Row:
     return asdict(result.settings) | ({"span": log.span, "reduce": log.reduce} if log else {})
 
 
-def status(found: Estimate, zero: str, infinite: str) -> str:
+def status(estimate: Estimate, zero: str, infinite: str) -> str:
     """JSON has no infinity, so say in words what a null or a 0 stands for."""
-    return "none" if math.isnan(found.value) else {0: zero, math.inf: infinite}.get(found.value, "found")
+    return (
+        "none" if math.isnan(estimate.value) else {0: zero, math.inf: infinite}.get(estimate.value, "found")
+    )
 
 
 def analysis_object(result: Analysis) -> Row:
@@ -153,7 +155,10 @@ def analysis_object(result: Analysis) -> Row:
         for g in result.table
         if g.get("median_rank_end").known
     ]
-    doses = [vars(own) | {"status": status(own.needed, "below_range", "above_range")} for own in result.doses]
+    doses = [
+        vars(series) | {"status": status(series.needed, "below_range", "above_range")}
+        for series in result.doses
+    ]
     return plain(
         {
             "verdicts": verdict_rows(result.verdicts),
@@ -180,7 +185,8 @@ def _sides(result: Analysis) -> Iterator[tuple[Group, Row, Metrics]]:
     for by, groups in [(None, result.groups), *((split.by, split.groups) for split in result.splits)]:
         for group in groups:
             for side in ESTIMATORS:
-                if metrics := getattr(group, side):
+                metrics = getattr(group, side)
+                if metrics:
                     names = {"arm": group.arm, "regime": group.regime, "kind": group.kind}
                     yield group, names | {"by": by, "stratum": group.stratum, "measure": side}, metrics
 
@@ -198,8 +204,9 @@ def _group_rows(result: Analysis) -> Iterator[Row]:
 def _estimate_rows(result: Analysis) -> Iterator[Row]:
     for row in table_rows(result.table):
         names = row._asdict()
-        if (found := names.pop("estimate")).known or not math.isnan(found.low):
-            yield names | {"value": found.value, "low": found.low, "high": found.high}
+        estimate = names.pop("estimate")
+        if estimate.known or not math.isnan(estimate.low):
+            yield names | {"value": estimate.value, "low": estimate.low, "high": estimate.high}
 
 
 def _encounter_rows(result: Analysis) -> Iterator[Row]:
@@ -216,7 +223,8 @@ def _encounter_rows(result: Analysis) -> Iterator[Row]:
 def _retainability_rows(result: Analysis) -> Iterator[Row]:
     unknown = Estimate()
     for _, names, metrics in _sides(result):
-        if fit := metrics.retention:
+        fit = metrics.retention
+        if fit:
             for t, value in zip(fit.t.tolist(), fit.values.tolist(), strict=True):
                 item = fit.at.get(t, unknown)
                 yield names | {"t": t, "retainability": value, "low": item.low, "high": item.high}
@@ -224,28 +232,29 @@ def _retainability_rows(result: Analysis) -> Iterator[Row]:
 
 def probe_rows(result: Analysis) -> list[Row]:
     """One row a probe of the log, controls included, with no outlier filter or correction."""
-    if (log := result.log) is None:
+    log = result.log
+    if log is None:
         return []
     arms = {fact: arm for arm in log.arms for fact in arm.facts}
     measured = ("effectivity", "encounters_dropped", "peak_gain", "last_retainability")
-    rows = [
-        {"fact": probe.fact, "kind": probe.kind, "index": probe.index}
-        | {"arm": (arm := arms.get(probe.fact)) and arm.name, "regime": arm and arm.regime}
-        | {"input": probe.input, "target": probe.target, "initial_logprob": first, "final_logprob": last}
-        | dict.fromkeys(measured, math.nan)
-        for probe, first, last in zip(
-            log.probes, log.logprob[0].tolist(), log.logprob[-1].tolist(), strict=True
-        )
-    ]
+    rows = []
+    for probe, first, last in zip(log.probes, log.logprob[0].tolist(), log.logprob[-1].tolist(), strict=True):
+        arm = arms.get(probe.fact)
+        row: Row = {"fact": probe.fact, "kind": probe.kind, "index": probe.index}
+        row |= {"arm": arm and arm.name, "regime": arm and arm.regime}
+        row |= {"input": probe.input, "target": probe.target, "initial_logprob": first, "final_logprob": last}
+        rows.append(row | dict.fromkeys(measured, math.nan))
     for group in result.groups:
-        for name in measured if group.per_probe else ():
+        if not group.per_probe:
+            continue
+        for name in measured:
             for column, value in zip(group.per_probe["column"], group.per_probe[name].tolist(), strict=True):
                 rows[column][name] = value
     if log.choice_logprob is not None:
         picks = Choices(log.probes).picks(log.choice_logprob[[0, -1]]).T  # (probes, 2)
-        for row, probe, own in zip(rows, log.probes, picks, strict=True):
+        for row, probe, first_and_last in zip(rows, log.probes, picks, strict=True):
             row["initial_pick"], row["final_pick"] = (
-                probe.choices[pick] if pick >= 0 else None for pick in own
+                probe.choices[pick] if pick >= 0 else None for pick in first_and_last
             )
     return rows
 
@@ -290,8 +299,8 @@ def _dose_rows(result: Analysis) -> Iterator[Row]:
         names = {name: getattr(series, name) for name in ("regime", "kind", "measure", "quantity")}
         for point in series.points:
             value = {"value": point.value.value, "low": point.value.low, "high": point.value.high}
-            found = {"level": series.level} | flat("copies_needed", series.needed)
-            yield names | {"arm": point.arm, "copies": point.copies} | value | found
+            goal = {"level": series.level} | flat("copies_needed", series.needed)
+            yield names | {"arm": point.arm, "copies": point.copies} | value | goal
 
 
 def csv_tables(result: Analysis) -> dict[str, list[Row]]:

@@ -95,6 +95,6 @@ def measurements(result: Analysis) -> "Figure":
     return _drawn(charts.measurements(result), "a measurement of at most 7 numbers")
 
 
-def comparison(found: Comparison, corrected: bool = True) -> "Figure":
+def comparison(runs: Comparison, corrected: bool = True) -> "Figure":
     """Runs side by side."""
-    return _drawn(comparison_chart(found, corrected), "runs with injected facts, and controls if corrected")
+    return _drawn(comparison_chart(runs, corrected), "runs with injected facts, and controls if corrected")

@@ -22,10 +22,10 @@ def family_of(letter: str) -> str | None:
     fonts = sorted(font_manager.fontManager.ttflist, key=lambda font: (font.name != FONT, font.name))
     upright = (font for font in fonts if font.style == "normal" and 300 <= int(font.weight) <= 500)
     # Last Resort has every letter, as a box.
-    found = (
+    names = (
         f.name for f in upright if not f.name.startswith("Last Resort") and ord(letter) in _letters(f.fname)
     )
-    return next(found, None)
+    return next(names, None)
 
 
 def width_of(text: str) -> int:

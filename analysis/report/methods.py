@@ -25,26 +25,28 @@ def methods_paragraph(result: Analysis) -> str:
     return " ".join(parts)
 
 
-def comparison_methods(found: Comparison) -> str:
+def comparison_methods(comparison: Comparison) -> str:
     """The first set-up in full, and the names of the settings in which the others differ from it."""
-    first = found.setups[0]
-    run = next(result for result in found.results if result.source == first.sources[0])
-    text = methods_paragraph(found.pooled.get(first.label, run))
-    if len(found.setups) == 1:
+    first = comparison.setups[0]
+    run = next(result for result in comparison.results if result.source == first.sources[0])
+    text = methods_paragraph(comparison.pooled.get(first.label, run))
+    if len(comparison.setups) == 1:
         return text
-    others = listed([f"'{setup.label}'" for setup in found.setups[1:]], len(found.setups))
-    differing = f", and the runs differ in {', '.join(found.differences)}" if found.differences else ""
+    others = listed([f"'{setup.label}'" for setup in comparison.setups[1:]], len(comparison.setups))
+    differing = (
+        f", and the runs differ in {', '.join(comparison.differences)}" if comparison.differences else ""
+    )
     return f"{text} This describes '{first.label}'. It was compared with {others}{differing}."
 
 
-def threshold_methods(found: Thresholds) -> str:
+def threshold_methods(thresholds: Thresholds) -> str:
     text = (
         "A threshold is the longest spacing of encounters that reaches the goal one spacing after the last. "
         "Predicted ones come from a model of accumulation and decay, fitted to an arm's mean curve by nonlinear "
         "least squares in each resample of a cluster bootstrap."
     )
-    if found.seeds > 1:
-        text += f" That curve is the mean of {found.seeds} seeds, of which the first is described above."
+    if thresholds.seeds > 1:
+        text += f" That curve is the mean of {thresholds.seeds} seeds, of which the first is described above."
     return text
 
 
@@ -63,8 +65,9 @@ def _training(result: Analysis, log: ProbeLog) -> Iterator[str]:
         if meta.get("parameters"):
             details.append(f"{amount(meta['parameters'])} parameters")
         yield f"The model was {meta['model']}" + (f" ({', '.join(details)})." if details else ".")
-    if branch := meta.get("branch"):
-        yield f"The run went on from step {branch['step']:,} of an earlier one, and these settings hold from there."
+    if meta.get("branch"):
+        step = meta["branch"]["step"]
+        yield f"The run went on from step {step:,} of an earlier one, and these settings hold from there."
     corpus = config.get("corpus") or {}
     if corpus.get("source") == "model":
         yield "The background text was sampled from the model itself."
@@ -81,11 +84,13 @@ def _training(result: Analysis, log: ProbeLog) -> Iterator[str]:
         settings.append(f"a weight decay of {train['weight_decay']:g}")
     if train.get("clip"):
         settings.append(f"gradient clipping at {train['clip']:g}")
-    if rate := learning_rate(log, configured=bool(train)):
+    rate = learning_rate(log, configured=bool(train))
+    if rate:
         shape = (train.get("lr_schedule") or {}).get("name")
         named = f" ({shape} schedule)" if shape else ""
         settings.append(f"a learning rate {'' if rate.startswith('between') else 'of '}{rate}{named}")
-    if size := batch(result):
+    size = batch(result)
+    if size:
         settings.append(f"{size} (assumed)" if "assumed-batch" in assumed else size)
     if settings:
         yield f"Training used {listed(settings, len(settings))}."
@@ -125,16 +130,13 @@ def _statistics(result: Analysis) -> Iterator[str]:
         f"facts (Bell and McCaffrey, 2002){wilson}."
     )
     if any(group.raw.effectivity.known for group in result.groups):
-        crossed = any(group.corrected for group in result.groups)
-        yield (
+        text = (
             f"Effectivity and retainability follow {CHANG}, with a window of {settings.window} steps and an IQR "
             f"factor of {settings.fence:g}"
-            + (
-                "; their corrected values subtract the controls and choose the peak by cross-fitting."
-                if crossed
-                else "."
-            )
         )
+        if any(group.corrected for group in result.groups):
+            text += "; their corrected values subtract the controls and choose the peak by cross-fitting"
+        yield f"{text}."
         yield f"Their intervals come from a cluster bootstrap over facts, with {settings.resamples:,} resamples."
     if result.updates:
         yield "An update's lead is the new answer's log probability minus the old one's, after the same input."

@@ -31,7 +31,9 @@ def published_tables(result: Analysis) -> list[Table]:
         )
     decay, crossing = [], []
     for group in groups:
-        theirs = [" / ".join(f"{value:.2f}" for value in own) for own in PUBLISHED[group.regime, group.kind]]
+        theirs = [
+            " / ".join(f"{value:.2f}" for value in values) for values in PUBLISHED[group.regime, group.kind]
+        ]
         tokens = group.get("x_intercept_log10_tokens")
         decay.append([group.arm, group.kind, interval(group.get("decay_constant")), theirs[0]])
         crossing.append([group.arm, group.kind, interval(tokens), theirs[1]])

@@ -62,34 +62,37 @@ def chance_note(groups: Sequence[Group]) -> str:
     kinds: dict[str, dict[str, None]] = defaultdict(dict)
     for group in groups:
         kinds[f"{group.chance:.1%}"][group.kind] = None
-    parts = [f"{chance} ({', '.join(own)})" if len(kinds) > 1 else chance for chance, own in kinds.items()]
+    parts = [
+        f"{chance} ({', '.join(with_chance)})" if len(kinds) > 1 else chance
+        for chance, with_chance in kinds.items()
+    ]
     return f"Chance is {listed(parts)}." if parts else ""
 
 
 def summary_table(result: Analysis) -> Table:
     """Each group's final gain, beside the next two things that the log can tell."""
     scale, gain = Scale.of(result), final_statistic(result.groups)
-    specific, accuracy = (
-        {(g.arm, g.kind): g for g in result.in_measure(own)} for own in (SPECIFIC, ACCURACY)
-    )
+    accuracy = {(group.arm, group.kind): group for group in result.in_measure(ACCURACY)}
+    specific = {(group.arm, group.kind): group for group in result.in_measure(SPECIFIC)}
     if result.measure is SPECIFIC:  # the first column has it
         specific = {}
     rows = []
     for group in result.in_measure(result.measure):
-        place, prefix = (group.arm, group.kind), "corrected_" if group.corrected else ""
+        place = group.arm, group.kind
         answers = percent(accuracy[place].get("end")) if place in accuracy else NONE
-        if group.taught:
-            decay = group.get(f"{prefix}decay_constant")
-            gains = (
-                scale.gain(group.get(gain)),
-                interval(specific[place].get(gain)) if place in specific else NONE,
-            )
-            # Per encounter, an arm of many copies would look worse than an arm of one.
-            each = NONE if result.doses else interval(group.get(f"{prefix}effectivity"))
-            of_whole_run = [each, NONE if math.isnan(decay.low) else interval(decay)]
-            rows.append([*place, *gains, answers, *([NONE] * 2 if scale.between else of_whole_run)])
-        elif regime_named(group.regime).is_control and place in accuracy:
-            rows.append([*place, NONE, NONE, answers, NONE, NONE])
+        if not group.taught:
+            if regime_named(group.regime).is_control and place in accuracy:
+                rows.append([*place, NONE, NONE, answers, NONE, NONE])
+            continue
+        specific_gain = interval(specific[place].get(gain)) if place in specific else NONE
+        per_encounter = decay = NONE
+        if not scale.between:  # these two are of the whole run
+            prefix = "corrected_" if group.corrected else ""
+            if not result.doses:  # per encounter, an arm of many copies would look worse than an arm of one
+                per_encounter = interval(group.get(f"{prefix}effectivity"))
+            if not math.isnan(group.get(f"{prefix}decay_constant").low):
+                decay = interval(group.get(f"{prefix}decay_constant"))
+        rows.append([*place, scale.gain(group.get(gain)), specific_gain, answers, per_encounter, decay])
     columns = ["arm", "kind", "final gain", "specific gain", "accuracy", "per encounter", "decay constant"]
     if scale.between:
         columns[2], columns[4] = "gain", f"accuracy at {scale.ends[1]}"
@@ -236,7 +239,8 @@ def forgetting_table(result: Analysis, side: str) -> Table:
     """`side` is one of SIDES."""
     rows, ranges = [], set()
     for group in result.groups:
-        if fit := (getattr(group, side) or Metrics()).retention:
+        fit = (getattr(group, side) or Metrics()).retention
+        if fit:
             ranges.add(f"{fit.t[0]} to {fit.last_t}")
             fits = (interval(group.get(ESTIMATORS[side] + name)) for name in ("decay_constant", "r_squared"))
             crossings = (
@@ -257,18 +261,15 @@ def contrast_table(contrasts: Sequence[Contrast], scale: Scale, title: str, side
     metrics = {f"{prefix}effectivity": "effectivity", f"{prefix}decay_constant": "decay constant"}
     if prefix:
         metrics = {"final_gain": scale.final_gain, "peak_gain": "peak gain", "change": "change"} | metrics
-    cells: dict[tuple[str, str], dict[str, Estimate]] = {}
-    for item in (item for item in contrasts if item.metric in metrics):
-        cells.setdefault((f"{item.first} minus {item.second}", item.within), {})[item.metric] = (
-            item.difference
-        )
-    rows = [
-        [*key, *(scale.gain(own.get(name, Estimate())) for name in metrics)] for key, own in cells.items()
-    ]
-    columns, note = (
-        ["difference", "within", *metrics.values()],
-        "Each interval stands alone; the findings allow for their number.",
-    )
+    cells: dict[tuple[str, str], dict[str, Estimate]] = defaultdict(dict)  # by row, then metric
+    for item in contrasts:
+        if item.metric in metrics:
+            cells[f"{item.first} minus {item.second}", item.within][item.metric] = item.difference
+    rows = []
+    for key, gaps in cells.items():
+        rows.append([*key, *(scale.gain(gaps.get(metric, Estimate())) for metric in metrics)])
+    columns = ["difference", "within", *metrics.values()]
+    note = "Each interval stands alone; the findings allow for their number."
     return filled(Table(f"{title}, {SIDES[side]}", columns, rows, note, f"{name}-{side}"))
 
 
@@ -276,7 +277,8 @@ def law_table(result: Analysis, side: str) -> Table:
     rows = []
     for group in result.groups:
         fit = (getattr(group, side) or Metrics()).retention
-        if fit and (best := fit.best_law):
+        if fit and fit.best_law:
+            best = fit.best_law
             wins = "" if math.isnan(best.wins) else f" ({best.wins:.0%})"
             rows.append([*names(group), *(interval(law.tail_rmse) for law in fit.laws), best.name + wins])
     return Table(

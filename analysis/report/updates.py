@@ -13,17 +13,17 @@ from probes.measures import MEASURES
 MOST_QUOTED = 4
 
 
-def _count(found: Estimate) -> str:
+def _count(estimate: Estimate) -> str:
     """A step or a number of copies, or the bound on it."""
 
     def word(value: float) -> str:
         return f"{round(value, 1):,.10g}" if math.isfinite(value) else "unbounded"
 
-    if not found.known:
-        return f"over {word(found.low)}" if math.isfinite(found.low) else NONE
-    if math.isnan(found.low):
-        return word(found.value)
-    return f"{word(found.value)} [{word(found.low)}, {word(found.high)}]"
+    if not estimate.known:
+        return f"over {word(estimate.low)}" if math.isfinite(estimate.low) else NONE
+    if math.isnan(estimate.low):
+        return word(estimate.value)
+    return f"{word(estimate.value)} [{word(estimate.low)}, {word(estimate.high)}]"
 
 
 def update_findings(result: Analysis) -> Iterator[str]:
@@ -82,13 +82,13 @@ def _cost(result: Analysis, update: Update) -> Iterator[str]:
 
 def update_tables(result: Analysis) -> list[Table]:
     leads, costs = [], []
-    for own in result.updates:
-        names = [own.arm, own.replaces, own.kind]
-        values = map(interval, (own.lead_before, own.lead_at_peak, own.lead))
-        leads.append([*names, *values, _count(own.crossover_step), _count(own.crossover_copies)])
-        if own.cost_against and own.cost_measure:
-            scale = Scale.of(result, MEASURES[own.cost_measure])
-            costs.append([*names, own.cost_against, scale.name, scale.said(own.cost)])
+    for update in result.updates:
+        names = [update.arm, update.replaces, update.kind]
+        values = map(interval, (update.lead_before, update.lead_at_peak, update.lead))
+        leads.append([*names, *values, _count(update.crossover_step), _count(update.crossover_copies)])
+        if update.cost_against and update.cost_measure:
+            scale = Scale.of(result, MEASURES[update.cost_measure])
+            costs.append([*names, update.cost_against, scale.name, scale.said(update.cost)])
     columns = ["arm", "replaces", "kind"]
     return [
         filled(
@@ -122,10 +122,10 @@ def update_rows(result: Analysis) -> list[Row]:
 
 
 def lead_rows(result: Analysis) -> Iterator[Row]:
-    for own in result.updates:
-        names = {"arm": own.arm, "replaces": own.replaces, "kind": own.kind}
+    for update in result.updates:
+        names = {"arm": update.arm, "replaces": update.replaces, "kind": update.kind}
         for step, value, low, high in zip(
-            own.steps, own.curve.value, own.curve.low, own.curve.high, strict=True
+            update.steps, update.curve.value, update.curve.low, update.curve.high, strict=True
         ):
             yield {"step": int(step), **names, "lead": value, "low": low, "high": high}
 

@@ -71,23 +71,24 @@ def evidence_table(result: Analysis) -> Table | None:
     scales = {verdict.evidence.measure: Scale.of(result, verdict.evidence.measure) for verdict in verdicts}
     shown = [verdict.shown for verdict in verdicts if verdict.shown.measure.is_share]
 
-    def judged(found: Estimate, scale: Scale, tested: bool = True) -> str:
-        clear = result.test.above(found)
+    def judged(estimate: Estimate, scale: Scale, tested: bool = True) -> str:
+        clear = result.test.above(estimate)
         if clear is None or not tested:
-            return scale.gain(found)
-        return f"{'yes' if clear else 'no†' if found.positive else 'no'}: {scale.gain(found)}"
+            return scale.gain(estimate)
+        answer = "yes" if clear else "no"
+        if estimate.positive and not clear:
+            answer += "†"
+        return f"{answer}: {scale.gain(estimate)}"
 
     rows = []
     for verdict in verdicts:
-        group, scale, plain = (
-            verdict.evidence,
-            scales[verdict.evidence.measure],
-            Scale.of(result, verdict.shown.measure),
-        )
+        group = verdict.evidence
+        scale = scales[group.measure]
+        plain = Scale.of(result, verdict.shown.measure)
         levels = [
             plain.level(verdict.shown.get(name)) if plain.is_share else NONE for name in ("peak", "end")
         ]
-        read_at = [step for own in (group, verdict.shown) for step in own.peak_read_at or ()]
+        read_at = [*(group.peak_read_at or ()), *(verdict.shown.peak_read_at or ())]
         steps = "–".join(f"{step:,}" for step in sorted({min(read_at), max(read_at)})) if read_at else NONE
         gains = (
             judged(group.peak_gain, scale),

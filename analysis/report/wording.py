@@ -45,20 +45,21 @@ def amount(value: float) -> str:
     return f"{value:.3g}"
 
 
-def interval(found: Estimate, digits: int = 2, suffix: str = "") -> str:
-    if not found.known:
-        return f"at least {number(found.low, digits)}" if math.isfinite(found.low) else NONE
-    value = number(found.value, digits) + suffix
-    if math.isnan(found.low):
+def interval(estimate: Estimate, digits: int = 2, suffix: str = "") -> str:
+    """A value with its confidence interval, such as "1.20 [0.90, 1.50]"."""
+    if not estimate.known:
+        return f"at least {number(estimate.low, digits)}" if math.isfinite(estimate.low) else NONE
+    value = number(estimate.value, digits) + suffix
+    if math.isnan(estimate.low):
         return value
-    return f"{value} [{number(found.low, digits)}, {number(found.high, digits)}]"
+    return f"{value} [{number(estimate.low, digits)}, {number(estimate.high, digits)}]"
 
 
-def percent(found: Estimate) -> str:
-    return interval(found.scaled(100), 0, "%")
+def percent(estimate: Estimate) -> str:
+    return interval(estimate.scaled(100), 0, "%")
 
 
-def amounts(found: Estimate, below: float = 1, above: float = math.inf) -> str:
+def amounts(estimate: Estimate, below: float = 1, above: float = math.inf) -> str:
     """Write a count that is 0 where it lies below a range, and infinite where it lies above."""
 
     def word(value: float) -> str:
@@ -66,21 +67,26 @@ def amounts(found: Estimate, below: float = 1, above: float = math.inf) -> str:
             return f"under {amount(below)}"
         return f"over {amount(above)}" if math.isinf(value) and math.isfinite(above) else amount(value)
 
-    if math.isnan(found.value):
-        return f"at least {amount(found.low)}" if math.isfinite(found.low) else NONE
-    if math.isnan(found.low) or word(found.low) == word(found.high):
-        return word(found.value)
-    return f"{word(found.value)} [{word(found.low)}, {word(found.high)}]"
+    if math.isnan(estimate.value):
+        return f"at least {amount(estimate.low)}" if math.isfinite(estimate.low) else NONE
+    if math.isnan(estimate.low) or word(estimate.low) == word(estimate.high):
+        return word(estimate.value)
+    return f"{word(estimate.value)} [{word(estimate.low)}, {word(estimate.high)}]"
 
 
 def counted(count: float, noun: str, plural: str = "") -> str:
-    return f"{count:,.10g} {noun if count == 1 else plural or f'{noun}s'}"
+    if count != 1:
+        noun = plural or f"{noun}s"
+    return f"{count:,.10g} {noun}"
 
 
 def listed(words: Sequence[str], most: int = 4) -> str:
+    """Such as "a, b and c". Past `most` words, it ends in "and 3 others"."""
     if len(words) > most:
         words = [*words[: most - 1], f"{len(words) - most + 1} others"]
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+    if len(words) < 2:
+        return "".join(words)
+    return f"{', '.join(words[:-1])} and {words[-1]}"
 
 
 def quoted(names: Sequence[str]) -> str:
@@ -143,12 +149,12 @@ class Scale(NamedTuple):
         """The names of the levels `start` and `end`."""
         return [f"step {step:,}" for step in self.between] if self.between else ["first step", "last step"]
 
-    def level(self, found: Estimate) -> str:
-        return percent(found) if self.is_share else interval(found)
+    def level(self, estimate: Estimate) -> str:
+        return percent(estimate) if self.is_share else interval(estimate)
 
-    def gain(self, found: Estimate) -> str:
-        return interval(found.scaled(100), 1) if self.is_share else interval(found)
+    def gain(self, estimate: Estimate) -> str:
+        return interval(estimate.scaled(100), 1) if self.is_share else interval(estimate)
 
-    def said(self, found: Estimate) -> str:
+    def said(self, estimate: Estimate) -> str:
         """A gain with its unit, for a sentence."""
-        return f"{self.gain(found)} {self.unit}" + (" (no interval)" if math.isnan(found.low) else "")
+        return f"{self.gain(estimate)} {self.unit}" + (" (no interval)" if math.isnan(estimate.low) else "")

@@ -65,9 +65,11 @@ def centre_by_choices(
 def match_by_answer(probes: Probes, controls: Probes, log: ProbeLog) -> tuple[Probes, Probes]:
     """Estimate each answer's effect from the controls that have it, so that the answer is a blocking factor."""
     places: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))  # by the probes' index
-    for side, own in enumerate((probes, controls)):
-        for place in np.flatnonzero(own.error_scale == 1).tolist():  # the others are centred by their choices
-            places[log.probes[own.columns[place]].index][side].append(place)
+    for side, side_probes in enumerate((probes, controls)):
+        for place in np.flatnonzero(
+            side_probes.error_scale == 1
+        ).tolist():  # the others are centred by their choices
+            places[log.probes[side_probes.columns[place]].index][side].append(place)
     series, control_series = probes.series.astype(np.float64), controls.series.astype(np.float64)
     scale = controls.error_scale.copy()
     for shown, unseen in places.values():

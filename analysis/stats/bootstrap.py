@@ -41,9 +41,8 @@ class Resampler:
         self.facts = np.array(sorted(facts))
         self.clusters = np.array(clusters or range(len(facts)))
         self._key = hash((tuple(facts), tuple(clusters), resamples, seed))
-        gaps = np.flatnonzero(
-            np.diff(self.facts) > 1
-        )  # with the first fact and the count, they identify the set
+        # The first fact, the count and the gaps identify the set of facts.
+        gaps = np.flatnonzero(np.diff(self.facts) > 1)
         rng = np.random.default_rng(
             [seed, self.facts[0], len(facts), *self.facts[gaps], *self.facts[gaps + 1]]
         )
@@ -52,6 +51,7 @@ class Resampler:
         counts = np.bincount(picks.ravel(), minlength=resamples * n).reshape(resamples, n)
         self._cluster_counts = np.vstack([np.ones(n), counts])  # (draws, clusters)
         self.counts = self._cluster_counts[:, self.clusters]  # (draws, facts)
+        # (resamples, n): column k is a χ² draw with k + 1 degrees of freedom.
         self._chi_squared = np.cumsum(rng.standard_normal((resamples, n)) ** 2, axis=1)
 
     def __hash__(self) -> int:
@@ -76,9 +76,8 @@ class Resampler:
 
     def moves(self, errors: np.ndarray, degrees_of_freedom: int) -> np.ndarray:
         """Return (draws,): how far each resample moves a mean whose clusters have these errors."""
-        shrink = math.sqrt(
-            degrees_of_freedom / (degrees_of_freedom + 1)
-        )  # the errors hold this correction too
+        # The errors and the stretch both hold the small-sample correction, so take it out once.
+        shrink = math.sqrt(degrees_of_freedom / (degrees_of_freedom + 1))
         return (self._cluster_counts - 1) @ errors * shrink * self._stretches(degrees_of_freedom + 1)
 
     def plain_mean(self, facts: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -136,8 +135,8 @@ def _filtered_means(counts: np.ndarray, columns: np.ndarray, values: np.ndarray,
     position = np.maximum(size - 1, 0) * np.array([[0.25], [0.75]])
     lower = np.floor(position)
     ranks = before + np.stack([lower, np.ceil(position)])  # (below and above, quartiles, resamples)
-    found = running.searchsorted(ranks.astype(running.dtype), "right") - first
-    below, above = values.take(found, mode="clip")
+    places = running.searchsorted(ranks.astype(running.dtype), "right") - first
+    below, above = values.take(places, mode="clip")
     low, high = _fences(below + (above - below) * (position - lower), factor)
     if facts <= TABLE_FACTS:
         inside = table.take(values.searchsorted(high, "right"), 1) - table.take(values.searchsorted(low), 1)

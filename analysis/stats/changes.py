@@ -60,6 +60,7 @@ def mean_of(probes: Probes, values: np.ndarray) -> Mean:
     sums, counts = np.zeros((2, probes.resampler.clusters.max() + 1, values.shape[1]))
     np.add.at(sums, clusters, centred(values) * probes.error_scale[:, None])
     np.add.at(counts, clusters, ~np.isnan(values))
+    # `sums` and `counts` are (clusters, columns). CR2 divides each cluster's residual by sqrt(1 − its leverage).
     total = counts.sum(0)
     errors = np.nan_to_num(ratio(sums, np.sqrt(total * (total - counts))))
     return Mean(nanmean(values, 0), {probes.resampler: Error(errors, np.count_nonzero(counts, 0) - 1)})
@@ -71,28 +72,27 @@ def level_band(probes: Probes, values: np.ndarray, is_share: bool) -> Band:
     if not is_share:
         return mean.band()
     share = np.clip(mean.value.round(12), 0, 1)
-    (error, degrees), spread = welch(mean.errors.values()), share * (1 - share)
+    error, degrees = welch(mean.errors.values())
+    spread = share * (1 - share)
     # Where all probes agree, nothing shows how alike a fact's probes are, so each fact counts once.
     # Nor is a share known more finely than to one probe.
     size = np.where(spread > 0, spread / np.maximum(error, 1 / len(values)) ** 2, degrees + 1)
-    pull = ratio(student(degrees) ** 2, size)
-    middle, half = (share + pull / 2) / (1 + pull), np.sqrt(pull * spread + pull**2 / 4) / (1 + pull)
+    pull = ratio(student(degrees) ** 2, size)  # z² / n in Wilson's formula
+    middle = (share + pull / 2) / (1 + pull)
+    half = np.sqrt(pull * spread + pull**2 / 4) / (1 + pull)
     return Band(share, np.clip(middle - half, 0, share), np.clip(middle + half, share, 1))
 
 
 def level(probes: Probes, values: np.ndarray, is_share: bool) -> Estimate:
     """The mean of one value a probe, with the interval that its curve has."""
     band = level_band(probes, values[:, None], is_share)
-    found = mean_of(probes, values[:, None]).estimate()
-    return replace(found, value=band.value.item(), low=band.low.item(), high=band.high.item())
+    estimate = mean_of(probes, values[:, None]).estimate()
+    return replace(estimate, value=band.value.item(), low=band.low.item(), high=band.high.item())
 
 
 class Changes(NamedTuple):
-    own: np.ndarray  # (probes,)
     net: np.ndarray  # (probes,) minus the controls' mean change over the same steps
-    control: (
-        np.ndarray
-    )  # (control probes,) minus that mean, averaged over the arm's steps; empty without them
+    control: np.ndarray  # (control probes,) minus that mean, averaged over the arm's steps; may be empty
 
 
 @dataclass(frozen=True)
@@ -110,16 +110,16 @@ class Compared:
         """
         read = self.index.read
         since, at, limit = np.broadcast_arrays(since, at, self.index.last if limit is None else limit)
-        own = read(self.probes.series, at, limit) - read(self.probes.series, since)
+        arm_change = read(self.probes.series, at, limit) - read(self.probes.series, since)
         if self.controls is None:
-            return Changes(nanmean(own, 1), nanmean(own, 1), np.empty(0))
+            return Changes(nanmean(arm_change, 1), np.empty(0))
         # The controls are read once for each distinct span.
         spans, which = np.unique([since.ravel(), at.ravel(), limit.ravel()], axis=1, return_inverse=True)
         series = self.controls.series
-        other = read(series, spans[1], spans[2]) - read(series, spans[0])  # (control probes, spans)
-        drift, uses = nanmean(other, 0), np.bincount(which.ravel(), ~np.isnan(own.ravel()))
-        net = own - drift[which].reshape(own.shape)
-        return Changes(nanmean(own, 1), nanmean(net, 1), nanmean(other - drift, 1, uses))
+        control_change = read(series, spans[1], spans[2]) - read(series, spans[0])  # (control probes, spans)
+        drift, uses = nanmean(control_change, 0), np.bincount(which.ravel(), ~np.isnan(arm_change.ravel()))
+        net = arm_change - drift[which].reshape(arm_change.shape)
+        return Changes(nanmean(net, 1), nanmean(control_change - drift, 1, uses))
 
     def gain(self, changes: Changes) -> Estimate:
         """The mean net change, with the controls' uncertainty. Without controls it is the plain change."""
@@ -136,4 +136,4 @@ class Compared:
         used = np.array([controls for _, controls in readings])  # (readings, control probes)
         net = nanmean(np.array([changes.net for changes in each]), 0, used.sum(1)[:, None])
         control = nanmean(np.array([changes.control for changes in each]), 0, used)
-        return self.gain(Changes(net, net, control))
+        return self.gain(Changes(net, control))

@@ -60,7 +60,8 @@ def compare(results: Sequence[Analysis], labels: Sequence[str | None] = (), pool
         raise InputError(
             "analyse the runs with the same `resamples` and `seed`, so that their resamples pair up"
         )
-    if len(measures := {result.settings.measure for result in results}) > 1:
+    measures = {result.settings.measure for result in results}
+    if len(measures) > 1:
         raise InputError(f"analyse the runs in one measure, not in {' and '.join(sorted(measures))}")
     if len({result.settings.between for result in results}) > 1:
         raise InputError("analyse the runs with the same `between`, so that their gains are of one span")
@@ -73,11 +74,11 @@ def compare(results: Sequence[Analysis], labels: Sequence[str | None] = (), pool
 
     pools = {label: Pool(runs) for label, runs in labelled.items()}
     groups = {
-        label: tuple(g for g in own.in_own_measure().values() if not regime_named(g.regime).is_control)
-        for label, own in pools.items()
+        label: tuple(g for g in seeds.in_own_measure().values() if not regime_named(g.regime).is_control)
+        for label, seeds in pools.items()
     }
     contrasts = tuple(_against_first(pools, groups))
-    inner = {label: own.contrasts for label, own in pools.items() if len(own.runs) > 1}
+    inner = {label: seeds.contrasts for label, seeds in pools.items() if len(seeds.runs) > 1}
     rankings, overall = _rankings(pools, groups)
 
     # Findings use the corrected metrics where there are any.
@@ -95,23 +96,23 @@ def compare(results: Sequence[Analysis], labels: Sequence[str | None] = (), pool
         claimed = [(label, item) for label, item in claimed if item.metric in ("final_gain", "change")]
     rises, either_way = [], [item.difference for _, item in claimed]
     pooled = {label: pools[label].analysis for label in inner if all(run.log for run in pools[label].runs)}
-    for label, own in pools.items():
+    for label, seeds in pools.items():
         if label in pooled:  # they get the findings of a run
             one_sided, two_sided = pooled[label].claimed()
             rises += one_sided
             either_way += two_sided
-            claimed += [(label, item) for item in own.claims.differences]
+            claimed += [(label, item) for item in seeds.claims.differences]
         else:
-            rises += own.claims.rises
+            rises += seeds.claims.rises
     test = joint_test(rises, either_way)
     return Comparison(
         results=tuple(results),
         setups=tuple(_setup(label, runs) for label, runs in labelled.items()),
         groups=groups,
-        verdicts={label: own.claims.verdicts(test) for label, own in pools.items()},
+        verdicts={label: seeds.claims.verdicts(test) for label, seeds in pools.items()},
         contrasts=contrasts,
         inner_contrasts=inner,
-        pooled={label: replace(own, shared_test=test) for label, own in pooled.items()},
+        pooled={label: replace(seeds, shared_test=test) for label, seeds in pooled.items()},
         clear_differences=tuple((label, item) for label, item in claimed if test.sign(item.difference)),
         test=test,
         rankings=rankings,
@@ -156,14 +157,10 @@ def _mean_over(places: Sequence[Place], statistic: str, run: Analysis) -> Estima
 def _gap(first: Pool, second: Pool, read: Callable[[Analysis], Estimate]) -> Estimate:
     """Branches are subtracted seed by seed and then pooled, so that the history which they share cancels."""
     partners = {run.meta.get("seed"): run for run in second.runs}
-    same_seeds = len(first.runs) == len(partners) and {run.meta.get("seed") for run in first.runs} == set(
-        partners
-    )
-    if (
-        same_seeds
-        and len(second.runs) == len(partners)
-        and any(r.meta.get("branch") for r in (*first.runs, *second.runs))
-    ):
+    seeds = {run.meta.get("seed") for run in first.runs}
+    one_run_a_seed = len(first.runs) == len(second.runs) == len(partners)
+    branched = any(run.meta.get("branch") for run in (*first.runs, *second.runs))
+    if branched and one_run_a_seed and seeds == partners.keys():
         return first.mean([difference(read(run), read(partners[run.meta.get("seed")])) for run in first.runs])
     return difference(*(pool.mean([read(run) for run in pool.runs]) for pool in (first, second)))
 
@@ -184,13 +181,14 @@ def _rankings(
     pools: Mapping[str, Pool], groups: Mapping[str, Sequence[Group]]
 ) -> tuple[tuple[Ranking, ...], list[Contrast]]:
     """Also return the contrasts of the mean over all shared groups. Gains are net if every run has controls."""
-    injected = {label: [group for group in own if group.taught] for label, own in groups.items()}
-    net = all(final_statistic(own) == "final_gain" for own in injected.values() if own)
+    taught = {label: [group for group in run_groups if group.taught] for label, run_groups in groups.items()}
+    net = all(final_statistic(run_groups) == "final_gain" for run_groups in taught.values() if run_groups)
     statistic = "final_gain" if net else "change"
     places = {
-        label: {f"{g.arm}, {g.kind}": (g.arm, g.kind) for g in own if g.get(statistic).known}
-        for label, own in injected.items()
+        label: {f"{g.arm}, {g.kind}": (g.arm, g.kind) for g in run_groups if g.get(statistic).known}
+        for label, run_groups in taught.items()
     }
+    place_count = len({place for by_name in places.values() for place in by_name})
     rankings, overall = [], []
     for title, labels, parts in contests(places):
         read = partial(_mean_over, [places[labels[0]][part] for part in parts], statistic)
@@ -199,8 +197,10 @@ def _rankings(
         def gap(first: str, second: str, read: Callable[[Analysis], Estimate] = read) -> Estimate:
             return _gap(pools[first], pools[second], read)
 
-        rankings.append(rank(title, gains, net, len({part for own in places.values() for part in own}), gap))
-        for first, second in pairs_to_contrast(labels) if title is None else ():
+        rankings.append(rank(title, gains, net, place_count, gap))
+        if title is not None:  # it is of one group alone
+            continue
+        for first, second in pairs_to_contrast(labels):
             if len(parts) > 1 or first != next(iter(pools)) or not net:  # otherwise `_against_first` has it
                 within = ALL_GROUPS if len(parts) > 1 else parts[0]
                 overall.append(Contrast(second, first, within, statistic, gap(second, first)))

@@ -119,21 +119,26 @@ class CrossFit:
         shape = (self.facts.folds.max() + 1, self._control_folds.max() + 1, len(lags))
         sums, weights = np.zeros(shape), np.zeros(shape)
         sets, each = self._alike_controls(np.arange(shape[1])), self._control_weights
-        pooled = np.array([each[own] @ self._control[own] / each[own].sum() for own in sets])  # (sets, rows)
+        # (sets, rows): the mean curve of each set of controls.
+        pooled = np.array([each[alike] @ self._control[alike] / each[alike].sum() for alike in sets])
         membership = np.zeros((shape[1], len(sets)))  # (control folds, sets)
         for number, alike in enumerate(sets):
             membership[self._control_folds[alike[0]], number] = each[alike].sum()
         cells = np.split(self._by_cell, self._cell_starts[1:])
         for schedule, fold, members in zip(self._cell_schedules, self._cell_folds, cells, strict=True):
-            # These three are (encounters × lags,), and so are the columns of `own` and `other`.
+            # These three are (encounters × lags,), and so are the columns of `arm_change` and `control_change`.
             steps = np.minimum(at[schedule, :, None] + lags, end[schedule, :, None]).ravel()
             since, limit = baseline[schedule].repeat(len(lags)), following[schedule].repeat(len(lags))
-            own_weights = self.facts.weights[members]
-            own = nanmean(self._change(self._arm[members], since, steps, limit), 0, own_weights[:, None])
-            other = np.nan_to_num(self._change(pooled, since, steps, limit))
+            fact_weights = self.facts.weights[members]
+            arm_change = nanmean(
+                self._change(self._arm[members], since, steps, limit), 0, fact_weights[:, None]
+            )
+            control_change = np.nan_to_num(self._change(pooled, since, steps, limit))
             # (control folds, encounters, lags)
-            net = (own - membership @ other / membership.sum(1)[:, None]).reshape(shape[1], -1, len(lags))
-            weight = own_weights.sum() * membership.sum(1)[:, None]
+            net = (arm_change - membership @ control_change / membership.sum(1)[:, None]).reshape(
+                shape[1], -1, len(lags)
+            )
+            weight = fact_weights.sum() * membership.sum(1)[:, None]
             sums[fold] += np.nansum(net, axis=1) * weight
             weights[fold] += (~np.isnan(net)).sum(1) * weight
 
@@ -161,9 +166,8 @@ class CrossFit:
         """
         cells, index = self._cell_of, self.index
         end, limit = (np.full((len(at), 1), -NEVER) if x is None else x for x in (end, limit))
-        since, at, end, limit = (
-            x[self._cell_schedules] for x in (since, at, end, limit)
-        )  # a row for each cell
+        # From here on these have a row for each cell.
+        since, at, end, limit = (x[self._cell_schedules] for x in (since, at, end, limit))
         peaks = np.zeros((MAX_FOLDS, MAX_FOLDS), int) if peaks is None else peaks
         lags, before = peaks[self._cell_folds], index.read(self._arm, since[cells])
         # Control folds that give the same lags are read together.
@@ -172,9 +176,9 @@ class CrossFit:
         sums, weights = np.zeros((2, len(self._control), at.shape[1]))  # (controls, columns)
         for alike in self._alike_controls(labels):
             steps = np.minimum(at + lags[:, self._control_folds[alike[0]], None], end)
-            own = index.read(self._arm, steps[cells], limit[cells]) - before
-            known, share = ~np.isnan(own), self._control_weights[alike].sum()
-            arm += np.where(known, own, 0) * share
+            change = index.read(self._arm, steps[cells], limit[cells]) - before
+            known, share = ~np.isnan(change), self._control_weights[alike].sum()
+            arm += np.where(known, change, 0) * share
             shares += known * share
             # (cells, columns): the weight of the facts that were read there, if these controls can be too.
             weight = np.add.reduceat((known * self.facts.weights[:, None])[self._by_cell], self._cell_starts)
@@ -189,8 +193,8 @@ class CrossFit:
 
     def draws(self, gains: Gains) -> np.ndarray:
         """Resample the arm and the controls, each with its own stretch, into (draws, columns)."""
-        own = self.facts.mean(gains.arm)
-        return own - self.controls.mean(gains.control) if self.controls else own
+        arm = self.facts.mean(gains.arm)
+        return arm - self.controls.mean(gains.control) if self.controls else arm
 
     @cached_property
     def _peaks(self) -> tuple[np.ndarray, int]:
@@ -228,8 +232,8 @@ class CrossFit:
         if usable.sum() < MIN_POINTS:
             return None
         bins = Bins(t[usable])
-        # t counts from the peak, so doubt about its step is doubt about the curve. The folds' choices show
-        # how much: each resample is moved by what one of those choices would change.
+        # Carry the peak step's uncertainty into the interval, since t counts from the peak. Take six quantiles
+        # of the lags that the folds chose, and move each resample by what one of them would change.
         choices = np.sort(peaks.ravel())[((np.arange(6) + 0.5) / 6 * peaks.size).astype(int)]
         lags, which = np.unique(choices, return_inverse=True)
         others = np.array([self._mean(self.gains(start, final + lag + np.r_[0, t[usable]])) for lag in lags])
@@ -244,8 +248,8 @@ class CrossFit:
         return fit_retention(CurveDraws(bins, curve[usable], *draws))
 
     def _mean(self, gains: Gains) -> np.ndarray:
-        own = nanmean(gains.arm, 0, self.facts.weights[:, None])
-        return own - nanmean(gains.control, 0, self._control_weights[:, None])
+        arm = nanmean(gains.arm, 0, self.facts.weights[:, None])
+        return arm - nanmean(gains.control, 0, self._control_weights[:, None])
 
 
 def _half_circle(folds: int) -> np.ndarray:
@@ -254,6 +258,6 @@ def _half_circle(folds: int) -> np.ndarray:
         return np.eye(folds)[::-1]
     fold = np.arange(folds)
     ahead = (fold - fold[:, None]) % folds
-    return ((ahead > 0) & ((2 * ahead < folds) | ((2 * ahead == folds) & (fold[:, None] < fold)))).astype(
-        float
-    )
+    within_half = (ahead > 0) & (2 * ahead < folds)
+    opposite = (2 * ahead == folds) & (fold[:, None] < fold)  # of two opposite folds, only one chooses
+    return (within_half | opposite).astype(float)

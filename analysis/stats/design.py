@@ -109,16 +109,16 @@ class Design:
     def cohorts(self) -> list[Timing]:
         """Every arm with probes. One that was never injected is timed from the log's first step."""
         injected, start = {timing.arm.name: timing for timing in self.timings}, [int(self.index.steps[0])]
-        found = []
+        cohorts = []
         for arm in self.arms or [Arm("all", "watch", tuple(sorted(self.probed)))]:
             facts = [fact for fact in arm.facts if fact in self.probed and fact not in self.copies]
             if regime_named(arm.regime).is_control:
                 facts = [fact for fact in facts if not self.has_taught_version(fact)]
             if arm.name in injected:
-                found.append(injected[arm.name])
+                cohorts.append(injected[arm.name])
             elif facts:
-                found.append(time_arm(arm, dict.fromkeys(facts, start), self.index, self.window))
-        return found
+                cohorts.append(time_arm(arm, dict.fromkeys(facts, start), self.index, self.window))
+        return cohorts
 
     def _time_arms(
         self, arms: Sequence[Arm], encounters: dict[int, list[int]], probed: Collection[int]

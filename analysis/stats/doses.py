@@ -216,7 +216,7 @@ def dose_families(prepared: PreparedLog) -> list[list[Timing]]:
         single = spacings.get((), [])  # one encounter has no spacing, so it starts the series of each
         # A `once` arm joins a series, but makes none with a single repeated arm: that is any run's design.
         once = alike.get(("once", *timing_key), {}).get((), []) if regime_named(regime).repeats else []
-        for family in [single + own for spacing, own in spacings.items() if spacing] or [single]:
+        for family in [single + spaced for spacing, spaced in spacings.items() if spacing] or [single]:
             if len(set(map(prepared.mean_copies, family))) > 1:
                 families.append(family + once)
     return families

@@ -10,6 +10,7 @@ import numpy as np
 from analysis.stats import raw
 from analysis.stats.bootstrap import inside_fences, nanmean
 from analysis.stats.changes import Compared, Probes, level
+from analysis.stats.corrected import Facts
 from analysis.stats.decay import MIN_POINTS
 from analysis.stats.design import final_gain_notes
 from analysis.stats.estimates import Estimate, estimate
@@ -38,17 +39,17 @@ def measure_groups(prepared: PreparedLog, measure: Measure, mask: np.ndarray | N
 def _group(prepared: PreparedLog, cell: Cell) -> Group:
     probes, timing, measure = cell.probes, cell.timing, cell.measure
     design, (first, last) = prepared.design(measure), cell.end_rows
-    found = {
+    estimates = {
         "start": level(probes, probes.series[:, first], measure.is_share),
         "end": level(probes, probes.series[:, last], measure.is_share),
     }
     if len(design.index.steps) > 1:
         alone = Compared(probes, None, design.index)
-        found["change"] = alone.gain(cell.final_changes(alone))
+        estimates["change"] = alone.gain(cell.final_changes(alone))
         if cell.controls:
-            found["final_gain"] = cell.compared.gain(cell.final_changes(cell.compared))
+            estimates["final_gain"] = cell.compared.gain(cell.final_changes(cell.compared))
     if measure.needs == "ranks" and prepared.log.first_rank is not None:
-        found |= _median_ranks(probes, prepared.log.first_rank[cell.end_rows][:, probes.columns])
+        estimates |= _median_ranks(probes, prepared.log.first_rank[cell.end_rows][:, probes.columns])
     related = {other for fact in timing.schedule_of for other in prepared.versions.others(fact)}
     counts = [len(prepared.log.probes[column].choices) for column in probes.columns]
     group = Group(
@@ -56,7 +57,7 @@ def _group(prepared: PreparedLog, cell: Cell) -> Group:
         timing.arm.regime,
         cell.kind,
         measure,
-        found,
+        estimates,
         facts=probes.facts,
         probes=len(probes.owners),
         chance=float(np.mean(1 / np.array(counts))) if measure.has_chance and all(counts) else math.nan,
@@ -74,7 +75,7 @@ def _group(prepared: PreparedLog, cell: Cell) -> Group:
         peak.pop("lost", None)
     return replace(
         group,
-        estimates=found | peak,
+        estimates=estimates | peak,
         encounters=timing.at.shape[1],
         interval=timing.interval,
         copies=design.mean_copies(timing),
@@ -97,12 +98,9 @@ def _peak_and_loss(cell: Cell) -> tuple[dict[str, Estimate], tuple[int, int] | N
         after, measured = np.full_like(after, after.max()), np.zeros_like(measured)
     # Where the last encounter's window cannot be measured, the first scored step after it stands in for the peak.
     lags, usual_lag = fit.last_peaks if measured.any() else (np.zeros((1, 1), int), 0)
-    fold, control_fold = (
-        facts.folds[np.searchsorted(facts.numbers[:-1], probes.owners)] % size
-        for facts, probes, size in zip(
-            (fit.facts, fit.controls), (cell.probes, cell.controls), lags.shape, strict=True
-        )
-    )
+    # `lags` is (folds, control folds).
+    fold = _folds(fit.facts, cell.probes) % lags.shape[0]
+    control_fold = _folds(fit.controls, cell.controls) % lags.shape[1]
 
     def step_at(lag: np.ndarray | int) -> np.ndarray:
         return np.where(measured, np.minimum(final + lag, end), index.steps[after])
@@ -110,17 +108,23 @@ def _peak_and_loss(cell: Cell) -> tuple[dict[str, Estimate], tuple[int, int] | N
     # Control folds that give the same lags are read together.
     distinct, which = np.unique(lags, axis=1, return_inverse=True)
     readings = [
-        (step_at(own[fold, None]), which.ravel()[control_fold] == n) for n, own in enumerate(distinct.T)
+        (step_at(fold_lags[fold, None]), which.ravel()[control_fold] == n)
+        for n, fold_lags in enumerate(distinct.T)
     ]
     steps = np.hstack([at for at, _ in readings])
     has_tail = (after + MIN_POINTS <= len(index.steps)) & (step_at(usual_lag) < index.last)
     levels = nanmean(index.read(cell.probes.series, steps), 1, np.array([used.sum() for _, used in readings]))
-    found = {
+    estimates = {
         "peak": level(cell.probes, levels, cell.measure.is_share),
         "peak_gain": cell.compared.gain_to_readings(cell.start, readings),
         "lost": cell.compared.gain_to_readings(np.where(has_tail, index.last, NEVER), readings),
     }
-    return found, (int(steps.min()), int(steps.max()))
+    return estimates, (int(steps.min()), int(steps.max()))
+
+
+def _folds(facts: Facts, probes: Probes) -> np.ndarray:
+    """Return (probes,): each one's fold. A fact that cross-fitting left out takes a neighbour's."""
+    return facts.folds[np.searchsorted(facts.numbers[:-1], probes.owners)]
 
 
 def _median_ranks(probes: Probes, ranks: np.ndarray) -> dict[str, Estimate]:
@@ -143,7 +147,8 @@ def with_paper_metrics(
     """Yield the taught ones of `measure_groups`, with the metrics of Chang et al. and the notes on them."""
     pairs = [pair for pair in zip(prepared.cells(measure, mask), groups, strict=True) if pair[1].taught]
     on_controls: dict[tuple, Metrics] = {}  # by kind and timing, which arms often share
-    for cell, group in track(pairs, "Measuring") if len(prepared.timings) > MANY_ARMS else pairs:
+    shown_pairs = track(pairs, "Measuring") if len(prepared.timings) > MANY_ARMS else pairs
+    for cell, group in shown_pairs:
         if not group.injected:  # those metrics need the steps of the encounters
             yield group
             continue
@@ -183,7 +188,7 @@ def _with_maxima(
         metrics["corrected"], lag = cell.cross_fit.metrics(t)
         peak_step = lag if metrics["corrected"].effectivity.known else None
         if metrics["corrected"].effectivity.positive is False:
-            metrics = {estimator: _no_intercept(own) for estimator, own in metrics.items()}
+            metrics = {estimator: _no_intercept(estimated) for estimator, estimated in metrics.items()}
     group = replace(group, peak_step=peak_step, per_probe=_per_probe(cell.probes, values, fence))
     group = with_metrics(group, metrics, prepared.settings.tokens_per_step, prepared.log.meta)
     return replace(group, notes=(*timing.notes, *range_notes, *_notes(group, values, len(t) > 0)))
@@ -191,16 +196,16 @@ def _with_maxima(
 
 def with_metrics(group: Group, metrics: dict[str, Metrics], tokens_per_step: int | None, meta: dict) -> Group:
     """Enter each estimator's metrics into the table."""
-    found = dict(group.estimates)
-    for estimator, own in metrics.items():
+    estimates = dict(group.estimates)
+    for estimator, measured in metrics.items():
         prefix = ESTIMATORS[estimator]
-        found[f"{prefix}effectivity"] = own.effectivity
-        if own.retention:
-            found |= {prefix + name: getattr(own.retention, name) for name in FIT_METRICS}
-            crossing = own.retention.x_intercept_log10_steps
-            found[f"{prefix}x_intercept_log10_tokens"] = in_tokens(crossing, group, tokens_per_step, meta)
+        estimates[f"{prefix}effectivity"] = measured.effectivity
+        if measured.retention:
+            estimates |= {prefix + name: getattr(measured.retention, name) for name in FIT_METRICS}
+            crossing = measured.retention.x_intercept_log10_steps
+            estimates[f"{prefix}x_intercept_log10_tokens"] = in_tokens(crossing, group, tokens_per_step, meta)
     raw_metrics, control, corrected = metrics["raw"], metrics.get("control"), metrics.get("corrected")
-    return replace(group, estimates=found, raw=raw_metrics, control=control, corrected=corrected)
+    return replace(group, estimates=estimates, raw=raw_metrics, control=control, corrected=corrected)
 
 
 def in_tokens(log10_steps: Estimate, group: Group, tokens_per_step: int | None, meta: dict) -> Estimate:

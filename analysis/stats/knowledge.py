@@ -39,15 +39,17 @@ def specific_shares(prepared: PreparedLog) -> tuple[Share, ...]:
             replace(plain.compared.controls, resampler=cell.controls.resampler),
             prepared.index,
         )
-        total, specific = (own.gain(cell.final_changes(own)) for own in (paired, cell.compared))
+        total, specific = (
+            compared.gain(cell.final_changes(compared)) for compared in (paired, cell.compared)
+        )
         if specific.known:
             arms[cell.timing.arm.name][cell.kind] = total, specific
-    found = []
+    shares = []
     for arm, kinds in arms.items():
         totals, specifics = zip(*kinds.values(), strict=True)
-        found.append(_share(arm, None, average(totals), average(specifics)))
-        found += [_share(arm, kind, *gains) for kind, gains in kinds.items()]
-    return tuple(found)
+        shares.append(_share(arm, None, average(totals), average(specifics)))
+        shares += [_share(arm, kind, *gains) for kind, gains in kinds.items()]
+    return tuple(shares)
 
 
 def _share(arm: str, kind: str | None, total: Estimate, specific: Estimate) -> Share:

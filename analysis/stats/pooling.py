@@ -41,8 +41,9 @@ def pool_estimates(estimates: Sequence[Estimate], rng: np.random.Generator) -> E
     mean, seeds = average(estimates), len(estimates)
     if mean.draws is None or any(math.isnan(item.low) for item in estimates):
         return Estimate(mean.value)
-    table = np.array([item.draws for item in estimates])
+    table = np.array([item.draws for item in estimates])  # (seeds, draws)
     moves = table[:, 1:] - table[:, :1]
+    # The variance between seeds that the facts' noise explains. A normal's IQR is 1.349 standard deviations.
     quartiles = np.nanpercentile(moves - moves.mean(0), [25, 75], axis=1)
     explained = (((quartiles[1] - quartiles[0]) / 1.349) ** 2).sum() / (seeds - 1)
     excess = max(0.0, float(table[:, 0].var(ddof=1) - explained))
@@ -114,25 +115,28 @@ class Pool:
         for item in (item for run in self.runs for item in run.contrasts):
             gaps[item.first, item.second, item.within, item.metric].append(item.difference)
         return tuple(
-            Contrast(*key, self.mean(own)) for key, own in gaps.items() if len(own) == len(self.runs)
+            Contrast(*key, self.mean(by_seed))
+            for key, by_seed in gaps.items()
+            if len(by_seed) == len(self.runs)
         )
 
     def _pooled(self, same: Sequence[Group]) -> Group:
         first, run = same[0], self.runs[0]
         if len(same) == 1:
             return first
-        found = {name: self.mean([group.get(name) for group in same]) for name in AVERAGED}
-        for name in ("start", "end", "peak") if first.measure.is_share else ():
-            found[name] = replace(found[name], low=max(found[name].low, 0), high=min(found[name].high, 1))
+        means = {name: self.mean([group.get(name) for group in same]) for name in AVERAGED}
+        if first.measure.is_share:
+            for name in ("start", "end", "peak"):
+                means[name] = replace(means[name], low=max(means[name].low, 0), high=min(means[name].high, 1))
         for prefix in ("", "corrected_"):  # an x-intercept follows from the pooled line, and is no mean
-            crossing = x_intercept(found[f"{prefix}intercept"], found[f"{prefix}decay_constant"])
-            if found["corrected_effectivity"].positive is False:
+            crossing = x_intercept(means[f"{prefix}intercept"], means[f"{prefix}decay_constant"])
+            if means["corrected_effectivity"].positive is False:
                 crossing = Estimate()
-            found[f"{prefix}x_intercept_log10_steps"] = crossing
-            found[f"{prefix}x_intercept_log10_tokens"] = in_tokens(
+            means[f"{prefix}x_intercept_log10_steps"] = crossing
+            means[f"{prefix}x_intercept_log10_tokens"] = in_tokens(
                 crossing, first, run.settings.tokens_per_step, run.meta
             )
-        return replace(first, estimates=found, undermined=any(group.undermined for group in same))
+        return replace(first, estimates=means, undermined=any(group.undermined for group in same))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,12 +179,14 @@ class Pooled(Analysis):
 
     def _pooled_update(self, same: Sequence[Update]) -> Update:
         names = ("lead_before", "lead_at_peak", "lead", "fall", "cost")
-        found: dict[str, Any] = {name: self.pool.mean([getattr(own, name) for own in same]) for name in names}
+        means: dict[str, Any] = {
+            name: self.pool.mean([getattr(seed, name) for seed in same]) for name in names
+        }
         if len({update.cost_measure for update in same}) > 1:
-            found["cost"] = Estimate()
+            means["cost"] = Estimate()
         # The band only bounds the crossover. It spans the seeds' own bands, which errs on the wide side.
         value, low, high = np.array(
-            [(own.curve.value, own.curve.low, own.curve.high) for own in same]
+            [(seed.curve.value, seed.curve.low, seed.curve.high) for seed in same]
         ).swapaxes(0, 1)
         curve = Band(value.mean(0), low.min(0), high.max(0))
-        return replace(same[0], curve=curve, copies=np.mean([update.copies for update in same], 0), **found)
+        return replace(same[0], curve=curve, copies=np.mean([update.copies for update in same], 0), **means)

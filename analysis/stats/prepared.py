@@ -69,6 +69,8 @@ class Cell:
 
 
 class PreparedLog(Design):
+    """A design with its scores in every measure. `cells` deals them out by arm and kind."""
+
     def __init__(self, log: ProbeLog, settings: Settings) -> None:
         if not len(log.steps) or (np.diff(log.steps) <= 0).any():
             raise InputError(f"{log.source}: a log needs at least one row, and its steps must rise")
@@ -78,7 +80,7 @@ class PreparedLog(Design):
             values = measure.compute(log)
             if values is not None and not (measure.needs and np.isnan(values).all()):
                 self.scores[measure] = values
-        self.owners = np.array([probe.fact for probe in log.probes], int)
+        self.owners = np.array([probe.fact for probe in log.probes], int)  # (probes,) the fact of each
         self.kinds = kinds_in_order(probe.kind for probe in log.probes)
         self._columns: dict[str, dict[int, list[int]]] = {kind: defaultdict(list) for kind in self.kinds}
         for column, probe in enumerate(log.probes):
@@ -98,7 +100,7 @@ class PreparedLog(Design):
         if measure not in self.scores:
             raise InputError(
                 f"{self.log.source} has no usable {measure.needs}, so it cannot be analysed with the measure "
-                f"'{measure.name}'; it has {', '.join(own.name for own in self.scores)}. "
+                f"'{measure.name}'; it has {', '.join(scored.name for scored in self.scores)}. "
                 f"{HOW_TO_GET[str(measure.needs)]}"
             )
         steps = self.design(measure).index.steps
@@ -143,12 +145,11 @@ class PreparedLog(Design):
 
     def mean_copies(self, timing: Timing) -> float:
         """0 where they are not known. Those of a `trained` arm are in the log's meta."""
-        return super().mean_copies(timing) or float(
-            (self.log.meta.get("copies") or {}).get(timing.arm.name) or 0
-        )
+        stated = self.log.meta.get("copies") or {}
+        return super().mean_copies(timing) or float(stated.get(timing.arm.name) or 0)
 
     def is_injected(self, cell: Cell) -> bool:
-        return any(cell.timing is own for own in self.design(cell.measure).timings)
+        return any(cell.timing is timing for timing in self.design(cell.measure).timings)
 
     def undermined(self, measure: Measure, kind: str) -> bool:
         """It holds for all arms if it does for one, so that the arms are judged by the same evidence."""
@@ -160,23 +161,26 @@ class PreparedLog(Design):
         )
 
     def cells(self, measure: Measure, mask: np.ndarray | None = None) -> list[Cell]:
-        """One for each arm and kind. `mask` keeps only some of the log's probes."""
+        """One for each arm and kind. `mask` is (probes,), and keeps only some of the log's probes."""
+        if not self.has_span(measure):
+            return []
         if mask is None and measure in self._cells:
             return self._cells[measure]
-        controls = {kind: self.probes(self.controls, kind, measure, mask) for kind in self.kinds}
-        cells, design = [], self.design(measure)
-        for timing in design.cohorts if self.has_span(measure) else ():
-            for kind, others in controls.items():
+        design = self.design(measure)
+        controls_by_kind = {kind: self.probes(self.controls, kind, measure, mask) for kind in self.kinds}
+        cells = []
+        for timing in design.cohorts:
+            for kind, controls in controls_by_kind.items():
                 probes = self.probes(sorted(timing.schedule_of), kind, measure, mask)
                 if probes is None:
                     continue
-                if others is None or others.facts < 2 or regime_named(timing.arm.regime).is_control:
-                    others = None
-                pair = probes, others
-                if others and not measure.cancels_answer:
-                    pair = blocking.match_by_answer(probes, others, self.log)
+                if controls is None or controls.facts < 2 or regime_named(timing.arm.regime).is_control:
+                    controls = None
+                pair = probes, controls
+                if controls and not measure.cancels_answer:
+                    pair = blocking.match_by_answer(probes, controls, self.log)
                 compared = Compared(*pair, design.index)
-                cells.append(Cell(timing, kind, measure, probes, others, compared, self.settings.between))
+                cells.append(Cell(timing, kind, measure, probes, controls, compared, self.settings.between))
         if mask is None:
             self._cells[measure] = cells
         return cells
@@ -185,8 +189,9 @@ class PreparedLog(Design):
         self, facts: list[int], kind: str, measure: Measure, mask: np.ndarray | None = None
     ) -> Probes | None:
         columns = self.columns(facts, kind)
-        columns = columns if mask is None else columns[mask[columns]]
-        scores = np.ascontiguousarray(self._at_own_steps(measure, columns).T)
+        if mask is not None:
+            columns = columns[mask[columns]]
+        scores = np.ascontiguousarray(self._scored_rows(measure, columns).T)  # (probes, rows)
         scores = scores.astype(np.result_type(scores, np.float32), copy=False)
         scores[np.isinf(scores)] = np.nan
         if measure.needs:  # leave out the probes with no foil or choices
@@ -201,7 +206,7 @@ class PreparedLog(Design):
             return blocking.widen_for_foils(probes, self.owners[foils[columns]])
         return blocking.centre_by_choices(probes, self.log, self.choice_offsets, measure, self.versions)
 
-    def _at_own_steps(self, measure: Measure, columns: np.ndarray | slice) -> np.ndarray:
+    def _scored_rows(self, measure: Measure, columns: np.ndarray | slice) -> np.ndarray:
         values, design = self.scores[measure][:, columns], self.design(measure)
         return values if design is self else values[self.index.row(design.index.steps)]
 
@@ -238,19 +243,22 @@ class PreparedLog(Design):
         if last < self.index.last:
             text = f"The last replies are of step {last:,}, so the {measure.label} ends there."
             warnings.append(Notice("replies-end-early", text))
-        known = np.isfinite(self._at_own_steps(measure, slice(None)))
-        known = known[:, known.any(0)] if measure.needs else known
-        if missing := known.size - np.count_nonzero(known):
+        known = np.isfinite(self._scored_rows(measure, slice(None)))
+        if measure.needs:  # a probe with no foil or choices lacks nothing
+            known = known[:, known.any(0)]
+        missing = known.size - np.count_nonzero(known)
+        if missing:
             text = f"{missing:,} of {known.size:,} scores are missing or not finite, and are left out."
             warnings.append(Notice("missing-scores", text))
-        if len(changes := self.log.meta.get("tokens_per_step_changes") or ()) > 1:
+        changes = self.log.meta.get("tokens_per_step_changes") or ()
+        if len(changes) > 1:
             sizes = ", ".join(f"{size:,} from step {step:,}" for step, size in changes)
             text = (
                 f"The tokens per step change: {sizes}. Curves and fits are in steps, so one that spans a change "
                 "mixes two batch sizes. A spacing of encounters is turned into tokens at the latest size."
             )
             warnings.append(Notice("batch-changes", text))
-        if all(own.includes_familiarity for own in self.scores):
+        if all(scored.includes_familiarity for scored in self.scores):
             by_sentence = self.log.span == "sentence"
             cause = "The span 'sentence' has no foils" if by_sentence else "This log has no foils or choices"
             text = (
@@ -270,9 +278,9 @@ class PreparedLog(Design):
         )
         for timing in self.cohorts:
             for kind in self.kinds:
-                own = absent[self.columns(sorted(timing.schedule_of), kind)]
-                if own.any():
-                    notes.append((timing.arm.name, kind, [whole if own.all() else part]))
-                elif len(own):
+                lacking = absent[self.columns(sorted(timing.schedule_of), kind)]
+                if lacking.any():
+                    notes.append((timing.arm.name, kind, [whole if lacking.all() else part]))
+                elif len(lacking):
                     notes.append((timing.arm.name, kind, []))
         return gather_notes(notes)

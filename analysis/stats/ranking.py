@@ -38,7 +38,7 @@ def rank_arms(groups: Sequence[Group]) -> tuple[Ranking, ...]:
     gains: dict[str, dict[str, Estimate]] = defaultdict(dict)
     for group in (group for group in groups if group.get(statistic).known):
         gains[group.arm][group.kind] = group.get(statistic)
-    kind_count = len({kind for own in gains.values() for kind in own})
+    kind_count = len({kind for by_kind in gains.values() for kind in by_kind})
     rankings = []
     for title, arms, kinds in contests(gains):
         means = {arm: average([gains[arm][kind] for kind in kinds]) for arm in arms}
@@ -48,12 +48,12 @@ def rank_arms(groups: Sequence[Group]) -> tuple[Ranking, ...]:
 
 def contests(parts: Mapping[str, Collection[str]]) -> Iterator[tuple[str | None, list[str], list[str]]]:
     """From the parts that each name has, yield (title, names, parts): those that all share, then each alone."""
-    parts = {name: own for name, own in parts.items() if own}
-    every = list(dict.fromkeys(part for own in parts.values() for part in own))
-    if shared := [part for part in every if all(part in own for own in parts.values())]:
+    parts = {name: its_parts for name, its_parts in parts.items() if its_parts}
+    every = list(dict.fromkeys(part for its_parts in parts.values() for part in its_parts))
+    if shared := [part for part in every if all(part in its_parts for its_parts in parts.values())]:
         yield None, list(parts), shared
     for part in every:
-        yield part, [name for name, own in parts.items() if part in own], [part]
+        yield part, [name for name, its_parts in parts.items() if part in its_parts], [part]
 
 
 def rank(

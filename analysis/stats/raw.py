@@ -33,9 +33,9 @@ def measure(
         values = np.take_along_axis(probes.scores, np.minimum(rows, len(index.steps) - 1), 1)
         values = np.where((rows <= last[:, None]) & ~np.isnan(values), values, -np.inf)
         best = values.argmax(1)  # the first on a tie
-        found = np.isfinite(values[each, best])
-        peak[found, encounter] = values[each, best][found]
-        peak_step[found, encounter] = index.steps[rows[each, best][found]]
+        has_peak = np.isfinite(values[each, best])
+        peak[has_peak, encounter] = values[each, best][has_peak]
+        peak_step[has_peak, encounter] = index.steps[rows[each, best][has_peak]]
     final = timing.final[schedules]
     gain = peak[each, final] - before[:, 0]
     later = index.read(probes.scores, peak_step[each, final][:, None] + t)

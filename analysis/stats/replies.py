@@ -36,21 +36,21 @@ LEAKAGE_IN_CHOICES = replace(
 Words = tuple[str, ...]
 
 
-def _leaks_in_replies(texts: np.ndarray, own: Sequence[str], taught: set[Words]) -> np.ndarray:
-    """From one probe's (rows,) replies and its `own` answers to (rows,): whether each begins with a taught one."""
+def _leaks_in_replies(texts: np.ndarray, right_answers: Sequence[str], taught: set[Words]) -> np.ndarray:
+    """From one probe's (rows,) replies to (rows,): whether each is wrong, and begins with a taught answer."""
     leaks = {}
     for text in set(texts.tolist()):
         words = tuple(normalised_words(text))
         is_taught = any(words[:length] in taught for length in range(1, len(words) + 1))
-        leaks[text] = is_taught and not gives_answer(text, own)
+        leaks[text] = is_taught and not gives_answer(text, right_answers)
     return np.array([leaks[text] for text in texts.tolist()])
 
 
 def _leaks_in_picks(
-    picks: np.ndarray, choices: Sequence[str], own: Sequence[str], taught: set[Words]
+    picks: np.ndarray, choices: Sequence[str], right_answers: Sequence[str], taught: set[Words]
 ) -> np.ndarray:
     """The same from the (rows,) numbers of its likeliest choices. It is NaN where there is none."""
-    right = {tuple(normalised_words(answer)) for answer in own}
+    right = {tuple(normalised_words(answer)) for answer in right_answers}
     spelt = [tuple(normalised_words(choice)) for choice in choices]
     leaking = [number for number, words in enumerate(spelt) if words in taught and words not in right]
     return np.where(picks == UNSCORED, np.nan, np.isin(picks, leaking))
@@ -74,10 +74,12 @@ def find_leakage(prepared: PreparedLog) -> tuple[Curve, ...]:
     def leaked(column: int) -> np.ndarray:
         probe = log.probes[column]
         # Another version's answer is about this very subject, so it has not leaked.
-        own = [answer for version in (probe, *prepared.versions.rivals(column)) for answer in version.answers]
+        right_answers = [
+            answer for version in (probe, *prepared.versions.rivals(column)) for answer in version.answers
+        ]
         if measure.needs == "replies":
-            return _leaks_in_replies(said[:, column], own, taught)
-        return _leaks_in_picks(said[:, column], probe.choices, own, taught)
+            return _leaks_in_replies(said[:, column], right_answers, taught)
+        return _leaks_in_picks(said[:, column], probe.choices, right_answers, taught)
 
     first, last = np.searchsorted(steps, between or steps[[0, -1]])
     curves = []
@@ -95,13 +97,13 @@ def find_leakage(prepared: PreparedLog) -> tuple[Curve, ...]:
             owners = prepared.owners[columns]
             probes = Probes(columns, owners, scores, scores, np.ones(len(columns)), prepared.resampler(facts))
             change = mean_of(probes, scores - scores[:, [first]])
-            found = {
+            estimates = {
                 "start": level(probes, scores[:, first], True),
                 "end": level(probes, scores[:, last], True),
                 "change": change.estimate(last),
             }
             group = Group(
-                timing.arm.name, timing.arm.regime, kind, measure, found, probes.facts, len(columns)
+                timing.arm.name, timing.arm.regime, kind, measure, estimates, probes.facts, len(columns)
             )
             curves.append(Curve(group, steps, level_band(probes, scores, True), change.band(), None))
     return tuple(curves)

@@ -108,9 +108,7 @@ class Group:
     encounters: int | None = None
     interval: int | None = None  # steps between encounters, where they are evenly spaced
     last_encounter: int | None = None  # its step, as a mean over the arm's facts
-    peak_read_at: tuple[int, int] | None = (
-        None  # the first and last step at which a fact's `peak_gain` is read
-    )
+    peak_read_at: tuple[int, int] | None = None  # the first and last step at which `peak_gain` is read
     # Only in the analysis's own measure:
     peak_step: int | None = None  # steps from an encounter to the peak of the group's mean gain
     raw: Metrics = field(default=Metrics(), repr=False)
@@ -171,13 +169,13 @@ class TableRow(NamedTuple):
 
 def table_rows(groups: Iterable[Group]) -> Iterator[TableRow]:
     for group in groups:
-        for name, found in group.estimates.items():
-            estimator = next(
-                (key for key, prefix in ESTIMATORS.items() if prefix and name.startswith(prefix)), "raw"
-            )
-            statistic = name.removeprefix(ESTIMATORS[estimator])
-            estimator = "corrected" if name in GAINS else estimator
-            yield TableRow(group.arm, group.kind, group.measure.name, statistic, estimator, found)
+        for name, estimate in group.estimates.items():
+            statistic = name
+            estimator = "corrected" if name in GAINS else "raw"
+            for candidate, prefix in ESTIMATORS.items():
+                if prefix and name.startswith(prefix):
+                    statistic, estimator = name.removeprefix(prefix), candidate
+            yield TableRow(group.arm, group.kind, group.measure.name, statistic, estimator, estimate)
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,8 @@ DEFAULTS = Settings()
 
 @dataclass(frozen=True)
 class Analysis:
+    """One log's estimates. What follows from them, such as the verdicts, is computed when it is first read."""
+
     source: str
     settings: Settings  # with the window, the IQR factor and the tokens per step filled in
     groups: tuple[Group, ...]  # the taught ones, in the settings' measure
@@ -42,9 +44,8 @@ class Analysis:
     warnings: tuple[Notice, ...] = ()
     log: ProbeLog | None = field(default=None, repr=False, compare=False)  # None for a file of mean curves
     prepared: PreparedLog | None = field(default=None, repr=False, compare=False)
-    table: tuple[Group, ...] = field(
-        default=(), repr=False
-    )  # every arm and kind, in every measure of the log
+    # Every arm and kind, in every measure of the log.
+    table: tuple[Group, ...] = field(default=(), repr=False)
     level: float | None = None  # that the copies needed are given for; None takes the measure's own
 
     def group(self, arm: str, kind: str) -> Group:
@@ -77,7 +78,8 @@ class Analysis:
         series = self.log.measurements.get(EVAL_LOSS) if self.log else None
         if series is None or series.values.ndim != 1 or not len(series.steps):
             return None
-        (first, last), (start, end) = series.steps[[0, -1]].tolist(), series.values[[0, -1]].tolist()
+        first, last = series.steps[[0, -1]].tolist()
+        start, end = series.values[[0, -1]].tolist()
         return {"first_step": first, "last_step": last, "start": start, "end": end}
 
     @cached_property
@@ -100,7 +102,7 @@ class Analysis:
     def dose_slopes(self) -> dict[tuple[str, str], Estimate]:
         """By regime and kind: how the verdicts' evidence grows with the copies."""
         series = dose_groups(self.prepared, self.claims.evidence, "final_gain") if self.prepared else []
-        return {(own[0].regime, own[0].kind): dose_slope(own, "final_gain") for own in series}
+        return {(arms[0].regime, arms[0].kind): dose_slope(arms, "final_gain") for arms in series}
 
     def claimed(self) -> tuple[list[Estimate], list[Estimate]]:
         """All that the findings may call clear: estimates that only count above 0, and those that count either way."""
@@ -155,10 +157,10 @@ def analyze(log: ProbeLog, settings: Settings = DEFAULTS, by: str | Path | None 
     prepared, measure = PreparedLog(log, settings), MEASURES[settings.measure]
     prepared.require(measure)
     stratifications = stratify(log, by) if by else []
-    table = tuple(group for own in prepared.scores for group in measure_groups(prepared, own))
-    result = remeasure(
-        Analysis(log.source, prepared.settings, (), log=log, prepared=prepared, table=table), measure
-    )
+    # Levels and gains come in every measure, for the verdicts. The slower metrics come only in the chosen one.
+    table = tuple(group for scored in prepared.scores for group in measure_groups(prepared, scored))
+    result = Analysis(log.source, prepared.settings, groups=(), log=log, prepared=prepared, table=table)
+    result = remeasure(result, measure)
     return replace(result, splits=tuple(_split(prepared, measure, strata) for strata in stratifications))
 
 
@@ -185,24 +187,24 @@ def _contrasts(groups: Sequence[Group], settings: Settings) -> tuple[Contrast, .
 
     With many arms, each is contrasted only with the first arm that is like it.
     """
-    found: list[Contrast] = []
+    contrasts: list[Contrast] = []
     kinds = kinds_in_order(group.kind for group in groups)
     regimes = [*REGIMES, *(group.regime for group in groups)]
     ordered = sorted(groups, key=lambda group: (regimes.index(group.regime), kinds.index(group.kind)))
-    arms = len({group.arm for group in groups})
+    arm_count = len({group.arm for group in groups})
     done = set()
     for first, second in itertools.combinations(ordered, 2):
         alike = first.regime == second.regime or first.interval == second.interval
         if first.kind != second.kind or second.arm in first.versions_in:
             continue
-        if settings.all_contrasts or arms <= 3 or (alike and (second.arm, second.kind) not in done):
-            found += contrast(first, second, (first.arm, second.arm, first.kind))
-            if arms > MANY_ARMS:
+        if settings.all_contrasts or arm_count <= 3 or (alike and (second.arm, second.kind) not in done):
+            contrasts += contrast(first, second, (first.arm, second.arm, first.kind))
+            if arm_count > MANY_ARMS:
                 done.add((second.arm, second.kind))
     for first, second in itertools.combinations(ordered, 2):
         if first.arm == second.arm:
-            found += contrast(first, second, (first.kind, second.kind, first.arm))
-    return tuple(found)
+            contrasts += contrast(first, second, (first.kind, second.kind, first.arm))
+    return tuple(contrasts)
 
 
 def _split(prepared: PreparedLog, measure: Measure, strata: Strata) -> Split:
@@ -211,9 +213,11 @@ def _split(prepared: PreparedLog, measure: Measure, strata: Strata) -> Split:
         groups = with_paper_metrics(prepared, measure, measure_groups(prepared, measure, mask), mask)
         parts.append([replace(group, stratum=name) for group in groups])
     contrasts: list[Contrast] = []
-    for low, high in itertools.product(*parts) if len(parts) == 2 else ():
-        if (low.arm, low.kind) == (high.arm, high.kind):
-            contrasts += contrast(high, low, (str(high.stratum), str(low.stratum), f"{low.arm}, {low.kind}"))
+    if len(parts) == 2:
+        for low, high in itertools.product(*parts):
+            if (low.arm, low.kind) == (high.arm, high.kind):
+                names = str(high.stratum), str(low.stratum), f"{low.arm}, {low.kind}"
+                contrasts += contrast(high, low, names)
     arms = [timing.arm.name for timing in prepared.cohorts]
     ordered = sorted(itertools.chain(*parts), key=lambda g: (arms.index(g.arm), prepared.kinds.index(g.kind)))
     return Split(strata.by, strata.description, tuple(ordered), tuple(contrasts))

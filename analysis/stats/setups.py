@@ -56,7 +56,8 @@ def _names(sources: Sequence[str]) -> list[str]:
     paths = [Path(source).absolute() for source in sources]
     parts = [(path.parent if path.name == "log.h5" else path).parts for path in paths]
     for depth in range(1, max(map(len, parts)) + 1):
-        if len(set(names := [str(Path(*own[-depth:])) for own in parts])) == len(parts):
+        names = [str(Path(*path[-depth:])) for path in parts]
+        if len(set(names)) == len(names):
             return names
     return [f"{source} ({number})" for number, source in enumerate(sources, 1)]
 
@@ -78,25 +79,35 @@ def _share_behind(run: Analysis) -> str | None:
 
 def differing_settings(labelled: Labelled) -> dict[str, dict[str, Any]]:
     """By setting, then by label. Where a set-up's own runs differ, its value is the list of theirs."""
-    runs = [run for own in labelled.values() for run in own]
-    configured = all(run.meta.get("config") for run in runs)
+    all_runs = [run for runs in labelled.values() for run in runs]
+    configured = all(run.meta.get("config") for run in all_runs)
 
-    def settings(run: Analysis) -> dict[str, Any]:
-        described = {key: run.meta.get(key) for key in (*DESCRIBED, "tokens_per_step", "seed")}
-        own = dict(_flatten(run.meta["config"])) if configured else described
-        own.pop("out", None)
+    def settings_of(run: Analysis) -> dict[str, Any]:
+        if configured:
+            settings = dict(_flatten(run.meta["config"]))
+            settings.pop("out", None)
+        else:
+            settings = {key: run.meta.get(key) for key in (*DESCRIBED, "tokens_per_step", "seed")}
         # What no setting shows. It is left out unless every log can tell.
         unseen = {BEHIND: _share_behind, "the corpus's content": lambda run: (_corpus(run) or "")[:8]}
-        return own | {name: read(run) for name, read in unseen.items() if all(map(read, runs))}
+        return settings | {name: read(run) for name, read in unseen.items() if all(map(read, all_runs))}
 
-    tables = {label: [settings(run) for run in own] for label, own in labelled.items()}
-    found = {}
-    for key in dict.fromkeys(key for own in tables.values() for table in own for key in table):
-        values = {label: [table.get(key) for table in own] for label, own in tables.items()}
-        row = {label: own[0] if own.count(own[0]) == len(own) else own for label, own in values.items()}
-        if (seen := list(row.values())).count(seen[0]) < len(seen):
-            found[key] = row
-    return found
+    by_label = {label: [settings_of(run) for run in runs] for label, runs in labelled.items()}
+    keys = dict.fromkeys(key for seeds in by_label.values() for settings in seeds for key in settings)
+    differing = {}
+    for key in keys:
+        row = {}
+        for label, seeds in by_label.items():
+            values = [settings.get(key) for settings in seeds]
+            row[label] = values[0] if _all_equal(values) else values
+        if not _all_equal(list(row.values())):
+            differing[key] = row
+    return differing
+
+
+def _all_equal(values: list[Any]) -> bool:
+    """A set would not do, since a setting may be a list."""
+    return values.count(values[0]) == len(values)
 
 
 def check_pool(label: str, runs: Sequence[Analysis]) -> Iterator[Notice]:
@@ -155,21 +166,26 @@ def design_warnings(labelled: Labelled, differences: Mapping[str, Mapping[str, A
             f"The share of passages that stood behind another in their row differs: {shares}. Such a passage is "
             "learned less, so that alone can make the runs differ.",
         )
-    if single := [label for label, runs in labelled.items() if len(runs) == 1]:
+    single = [label for label, runs in labelled.items() if len(runs) == 1]
+    if single:
         yield Notice(
             "one-seed",
             f"{'Every run' if len(single) == len(labelled) else ', '.join(single)}: there is only one seed, so the "
             "intervals cover the choice of facts, but not how runs differ by chance. Pool three seeds or more.",
         )
     logs = [run.log for runs in labelled.values() for run in runs if run.log]
-    if len(ends := {int(log.steps[-1]) for log in logs}) > 1:
+    ends = {int(log.steps[-1]) for log in logs}
+    if len(ends) > 1:
         text = f"The runs end at different steps, from {min(ends):,} to {max(ends):,}, and so do their final gains."
         yield Notice("unlike-ends", text)
-    facts = defaultdict(set)
-    for log in logs if any(log.meta.get("branch") for log in logs) else ():
+    if not any(log.meta.get("branch") for log in logs):
+        return
+    facts = defaultdict(set)  # by seed and arm: the different sets of facts that it holds
+    for log in logs:
         for arm in log.arms:
             facts[log.meta.get("seed"), arm.name].add(frozenset(arm.facts))
-    if unpaired := sorted({name for (_, name), own in facts.items() if len(own) > 1}):
+    unpaired = sorted({name for (_, name), sets in facts.items() if len(sets) > 1})
+    if unpaired:
         text = f"These arms hold other facts in some branch, so they are not paired: {', '.join(unpaired)}."
         yield Notice("unpaired-arms", text)
 

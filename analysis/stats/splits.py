@@ -33,7 +33,8 @@ def overlap_file(by: str | Path) -> Path | None:
 
 
 def stratify(log: ProbeLog, by: str | Path) -> list[Strata]:
-    if (path := overlap_file(by)) is None:
+    path = overlap_file(by)
+    if path is None:
         return [_by_initial(log)]
     overlap, counts = _read_overlap(path, log)
     owners = np.array([probe.fact for probe in log.probes])
@@ -65,7 +66,8 @@ def _by_initial(log: ProbeLog) -> Strata:
     initial, kinds = log.logprob[0], np.array([probe.kind for probe in log.probes])
     cuts, words = np.full(len(initial), np.nan), []
     for kind in dict.fromkeys(kinds.tolist()):
-        if (cut := _median_cut(initial[kinds == kind])) is not None:
+        cut = _median_cut(initial[kinds == kind])
+        if cut is not None:
             cuts[kinds == kind] = cut
             words.append(f"{cut:.2f} for {kind}")
     if not words:

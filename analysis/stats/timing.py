@@ -79,9 +79,9 @@ class StepIndex:
         # Gather the weights by row first, so that the work is not the product of cases and series.
         parts, width = [], max(1, BLOCK // size)
         for start in range(0, rows.shape[1], width):
-            own = rows[:, start : start + width]
-            places = (own + size * np.arange(own.shape[1])).ravel()
-            table = np.bincount(places, weights[:, start : start + width].ravel(), size * own.shape[1])
+            block = rows[:, start : start + width]
+            places = (block + size * np.arange(block.shape[1])).ravel()
+            table = np.bincount(places, weights[:, start : start + width].ravel(), size * block.shape[1])
             parts.append(series @ table.reshape(-1, size).T)
         return np.hstack(parts)
 
@@ -141,7 +141,7 @@ def encounters_before(injections: Iterable[Injection], last: int) -> dict[int, l
     for injection in injections:
         if injection.step < last:
             steps[injection.fact].add(injection.step)
-    return {fact: sorted(found) for fact, found in steps.items()}
+    return {fact: sorted(fact_steps) for fact, fact_steps in steps.items()}
 
 
 def encounters_by_fact(log: ProbeLog) -> dict[int, list[int]]:

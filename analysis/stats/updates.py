@@ -79,18 +79,18 @@ def find_updates(prepared: PreparedLog, evidence: Sequence[Group]) -> tuple[Upda
         return ()
     log = prepared.log
     arm_of = {fact: arm.name for arm in log.arms for fact in arm.facts}
-    found = []
+    updates = []
     for group in evidence:
         cells = prepared.cells(group.measure)
-        cell = next(own for own in cells if (own.timing.arm.name, own.kind) == (group.arm, group.kind))
+        cell = next(cell for cell in cells if (cell.timing.arm.name, cell.kind) == (group.arm, group.kind))
         pairs = defaultdict(list)  # by the old version's arm
         for new, old in prepared.versions.pairs:
             if log.probes[new].kind == group.kind and log.probes[new].fact in cell.timing.schedule_of:
                 pairs[arm_of.get(log.probes[old].fact, "")].append((new, old))
-        for old_arm, own in pairs.items():
-            new, old = np.array(own).T
-            found.append(_update(prepared, group, cell, old_arm, _leads(prepared, sums, new, old)))
-    return tuple(found)
+        for old_arm, columns in pairs.items():
+            new, old = np.array(columns).T
+            updates.append(_update(prepared, group, cell, old_arm, _leads(prepared, sums, new, old)))
+    return tuple(updates)
 
 
 def _leads(prepared: PreparedLog, sums: np.ndarray, new: np.ndarray, old: np.ndarray) -> Probes:
@@ -134,20 +134,20 @@ def _update(prepared: PreparedLog, group: Group, cell: Cell, old_arm: str, leads
     if fresh:
         # Since the log's first step, when neither had been taught. The controls' drift would cancel.
         gains = [
-            mean_of(own.probes, own.probes.series[:, [peak]] - own.probes.series[:, :1])
-            for own in (fresh, cell)
+            mean_of(arm.probes, arm.probes.series[:, [peak]] - arm.probes.series[:, :1])
+            for arm in (fresh, cell)
         ]
         cost = difference(gains[0].estimate(), gains[1].estimate())
     return Update(
-        timing.arm.name,
-        old_arm,
-        cell.kind,
-        len(leads.owners),
-        steps,
-        lead.band(),
-        copies,
-        int(steps[first]),
-        int(steps[peak]),
+        arm=timing.arm.name,
+        replaces=old_arm,
+        kind=cell.kind,
+        pairs=len(leads.owners),
+        steps=steps,
+        curve=lead.band(),
+        copies=copies,
+        first_step=int(steps[first]),
+        peak_step=int(steps[peak]),
         lead_before=lead.estimate(first),
         lead_at_peak=lead.estimate(peak),
         lead=lead.estimate(-1),

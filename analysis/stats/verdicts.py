@@ -20,25 +20,25 @@ class JointTest(NamedTuple):
     widening: float
     claims: int
 
-    def sign(self, found: Estimate) -> int | None:
+    def sign(self, estimate: Estimate) -> int | None:
         """1 if it is clearly above 0, -1 if clearly below, otherwise 0; None where there is no interval."""
-        if math.isnan(found.low) or not found.known:
+        if math.isnan(estimate.low) or not estimate.known:
             return None
-        return int(np.sign(found.value)) if _distance(found) > self.widening else 0
+        return int(np.sign(estimate.value)) if _distance(estimate) > self.widening else 0
 
-    def above(self, found: Estimate) -> bool | None:
-        sign = self.sign(found)
+    def above(self, estimate: Estimate) -> bool | None:
+        sign = self.sign(estimate)
         return None if sign is None else sign > 0
 
-    def largest_allowed(self, found: Estimate) -> float:
+    def largest_allowed(self, estimate: Estimate) -> float:
         """The largest true value that the test would not rule out."""
-        return found.value + self.widening * (found.high - found.value)
+        return estimate.value + self.widening * (estimate.high - estimate.value)
 
 
-def _distance(found: Estimate) -> float:
+def _distance(estimate: Estimate) -> float:
     """From 0, in units of the half of the interval that faces it."""
-    half = found.value - found.low if found.value > 0 else found.high - found.value
-    return (abs(found.value) - ROUNDING) / max(half, ROUNDING)
+    half = estimate.value - estimate.low if estimate.value > 0 else estimate.high - estimate.value
+    return (abs(estimate.value) - ROUNDING) / max(half, ROUNDING)
 
 
 def joint_test(rises: Iterable[Estimate], differences: Iterable[Estimate]) -> JointTest:
@@ -46,16 +46,24 @@ def joint_test(rises: Iterable[Estimate], differences: Iterable[Estimate]) -> Jo
 
     Of `rises`, a report only claims that they are above 0. Of `differences` it claims either sign.
     """
-    distances, by_chance = [], []
-    for claim, two_sided in [*((item, False) for item in rises), *((item, True) for item in differences)]:
-        half = (claim.high - claim.low) / 2
-        if claim.draws is not None and ROUNDING < half < math.inf:
+    # Both are in half-widths of each claim's interval, so 1 is just significant for a claim on its own.
+    distances = []  # (claims,) from 0
+    by_chance = []  # (claims, resamples) the bootstrap's null distribution
+    for claims, two_sided in ((rises, False), (differences, True)):
+        for claim in claims:
+            half = (claim.high - claim.low) / 2
+            if claim.draws is None or not ROUNDING < half < math.inf:
+                continue
             moves = np.nan_to_num(claim.draws[1:] - claim.value) / half
             by_chance.append(np.abs(moves) if two_sided else moves)
             distances.append(_distance(claim) if two_sided or claim.value > 0 else 0)
-    undecided, widening = np.ones(len(distances), bool), 1.0
+
+    # Step down: the claims that pass leave the maximum, which lowers the critical value for the rest.
+    undecided = np.ones(len(distances), bool)
+    widening = 1.0
     while undecided.any():
-        widening = max(1.0, float(np.quantile(np.array(by_chance)[undecided].max(0), 1 - 2 * TAIL)))
+        largest = np.array(by_chance)[undecided].max(0)  # (resamples,)
+        widening = max(1.0, float(np.quantile(largest, 1 - 2 * TAIL)))
         cleared = undecided & (np.array(distances) > widening)
         if not cleared.any():
             break
@@ -71,9 +79,8 @@ class Verdict:
     shown: Group  # the same probes in the measure that is easiest to read
     logprob: Group
     test: JointTest
-    of_span: bool = (
-        False  # it is about the change between two steps: a gain is `learned`, and a fall `forgetting`
-    )
+    # It is about the change between two steps: a gain is `learned`, and a fall `forgetting`.
+    of_span: bool = False
 
     @property
     def rose(self) -> bool | None:
@@ -81,7 +88,9 @@ class Verdict:
         if self.of_span:
             return self.test.above(self.evidence.final_gain)
         at_peak = self.test.above(self.evidence.peak_gain)
-        return self.stayed if self.stayed or at_peak is None else at_peak
+        if self.stayed or at_peak is None:
+            return self.stayed
+        return at_peak
 
     @property
     def stayed(self) -> bool | None:
@@ -138,21 +147,26 @@ class Claims:
         for group in table:
             by_place.setdefault((group.arm, group.kind), {})[group.measure] = group
         self._by_place = by_place
-        self._candidates = [_strictest(own) for own in by_place.values() if own[LOGPROB].taught]
-        self.evidence = [own[0] for own in self._candidates]
+        # For each taught arm and kind, its groups in the strictest measures.
+        self._candidates = [
+            _strictest(by_measure) for by_measure in by_place.values() if by_measure[LOGPROB].taught
+        ]
+        self.evidence = [candidates[0] for candidates in self._candidates]
         self.differences = self._between_arms()
         self.lost_together = {} if of_span else self._lost_together()
         # Plain changes are all there is to say of watched facts, and of a log in which nothing has a verdict.
         judged = any(group.final_gain.positive is not None for group in self.evidence)
         self.changes = []
-        for own in by_place.values():
-            regime = regime_named(own[LOGPROB].regime)
+        for by_measure in by_place.values():
+            regime = regime_named(by_measure[LOGPROB].regime)
             if not judged or not (regime.taught or regime.is_control):
-                plain = dict.fromkeys(measure.shown_as for measure in own if measure.shown_as in own)
-                self.changes += [own[measure] for measure in (*plain, LOGPROB) if measure]
+                plain = dict.fromkeys(
+                    measure.shown_as for measure in by_measure if measure.shown_as in by_measure
+                )
+                self.changes += [by_measure[measure] for measure in (*plain, LOGPROB) if measure]
 
     def _between_arms(self) -> list[Contrast]:
-        found = []
+        contrasts = []
         for kind in dict.fromkeys(group.kind for group in self.evidence):
             arms = {group.arm: group for group in self.evidence if group.kind == kind}
             if not self._of_span and not any(map(_may_rise, arms.values())):
@@ -160,30 +174,37 @@ class Claims:
             for first, second in pairs_to_contrast(list(arms)):
                 # Two versions share their inputs, so they are not independent. Their lead compares them.
                 if arms[first].measure is arms[second].measure and second not in arms[first].versions_in:
-                    found.append(
+                    contrasts.append(
                         Contrast(first, second, kind, "final_gain", self._gap(arms[first], arms[second]))
                     )
-        return [item for item in found if item.difference.known]
+        return [item for item in contrasts if item.difference.known]
 
     def _lost_together(self) -> dict[str, Estimate]:
         """By kind, the mean loss of the arms that gained. It can be clear where no single arm's is."""
-        found = {}
+        mean_losses = {}
         for kind in dict.fromkeys(group.kind for group in self.evidence):
             arms = [g for g in self.evidence if g.kind == kind and _may_rise(g) and g.lost.known]
             if len(arms) > 1 and len({group.measure for group in arms}) == 1:
-                found[kind] = average([group.lost for group in arms])
-        return found
+                mean_losses[kind] = average([group.lost for group in arms])
+        return mean_losses
 
     @property
     def rises(self) -> list[Estimate]:
         """Those behind the verdicts. Forgetting is only claimed of what rose, so it only counts there."""
-        found = list(self.lost_together.values())
-        for own in self._candidates:
-            logprob = self._by_place[own[0].arm, own[0].kind][LOGPROB]
-            for group in own if own[0] is logprob else [*own, logprob]:
-                found += [group.final_gain.scaled(-1) if self._of_span else group.peak_gain, group.final_gain]
-            found += [group.lost for group in own if _may_rise(group) and not self._of_span]
-        return found
+        claims = list(self.lost_together.values())
+        for candidates in self._candidates:
+            first = candidates[0]
+            tested = list(candidates)
+            if first.measure is not LOGPROB:  # a verdict also says whether the answers became likelier
+                tested.append(self._by_place[first.arm, first.kind][LOGPROB])
+            for group in tested:
+                if self._of_span:
+                    claims += [group.final_gain.scaled(-1), group.final_gain]
+                else:
+                    claims += [group.peak_gain, group.final_gain]
+            if not self._of_span:
+                claims += [group.lost for group in candidates if _may_rise(group)]
+        return claims
 
     @property
     def either_way(self) -> list[Estimate]:
@@ -194,17 +215,16 @@ class Claims:
 
     def verdicts(self, test: JointTest) -> tuple[Verdict, ...]:
         """Of equally strict measures, the first that shows a gain decides. The test allows for trying each."""
-        found = []
-        for own in self._candidates:
-            groups = self._by_place[own[0].arm, own[0].kind]
-            each = [
-                Verdict(
-                    g, groups.get(g.measure.shown_as or g.measure, g), groups[LOGPROB], test, self._of_span
-                )
-                for g in own
-            ]
-            found.append(next((verdict for verdict in each if verdict.rose or verdict.fell), each[0]))
-        return tuple(found)
+        verdicts = []
+        for candidates in self._candidates:
+            by_measure = self._by_place[candidates[0].arm, candidates[0].kind]
+            tried = []
+            for group in candidates:
+                shown = by_measure.get(group.measure.shown_as or group.measure, group)
+                tried.append(Verdict(group, shown, by_measure[LOGPROB], test, self._of_span))
+            clear = [verdict for verdict in tried if verdict.rose or verdict.fell]
+            verdicts.append(clear[0] if clear else tried[0])
+        return tuple(verdicts)
 
 
 def _may_rise(group: Group) -> bool:

@@ -1,5 +1,6 @@
 """Facts that are versions of each other, such as a person's old and new birthplace."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -23,25 +24,19 @@ class Versions:
         asking: dict[tuple, list[int]] = defaultdict(list)
         for column, probe in enumerate(probes):
             if probe.fact in self._family:
-                asking[min(self._family[probe.fact]), probe.kind, probe.input.strip(), probe.chat].append(
-                    column
-                )
+                question = min(self._family[probe.fact]), probe.kind, probe.input.strip(), probe.chat
+                asking[question].append(column)
         self._rivals: dict[int, list[int]] = defaultdict(list)
-        self.pairs: list[
-            tuple[int, int]
-        ] = []  # the columns of a probe and of the one whose answer it replaces
+        # The columns of a probe and of the one whose answer it replaces.
+        self.pairs: list[tuple[int, int]] = []
         for columns in asking.values():
-            for column in columns:
-                probe = probes[column]
-                for other in columns:
-                    if (
-                        probes[other].fact == probe.fact
-                        or probes[other].target.strip() == probe.target.strip()
-                    ):
-                        continue
-                    self._rivals[column].append(other)
-                    if probes[other].fact == probe.replaces:
-                        self.pairs.append((column, other))
+            for column, other in itertools.permutations(columns, 2):
+                probe, rival = probes[column], probes[other]
+                if rival.fact == probe.fact or rival.target.strip() == probe.target.strip():
+                    continue
+                self._rivals[column].append(other)
+                if rival.fact == probe.replaces:
+                    self.pairs.append((column, other))
         self.pairs.sort()
 
     def others(self, fact: int) -> set[int]:
@@ -55,7 +50,7 @@ class Versions:
         """Return (probes, k), for probes that offer the same k choices, in the order of a `ChoiceSet`."""
         choices = sorted(choice.strip() for choice in self._probes[columns[0]].choices)
         answers = [{rival.target.strip() for rival in self.rivals(column)} for column in columns.tolist()]
-        return np.array([[choice in own for choice in choices] for own in answers])
+        return np.array([[choice in rival_answers for choice in choices] for rival_answers in answers])
 
     def clusters(self, facts: Sequence[int]) -> list[int]:
         """Number the rising `facts` from 0, with one number for the versions of a fact, as they share their noise."""

@@ -31,7 +31,7 @@ def expected_widths(pilot: Analysis, facts: int, controls: int) -> tuple[Widths,
             f"{pilot.source} cannot serve as a pilot: it needs an injected arm of at least 2 facts, 2 control "
             "facts, and a scored step before the first encounter"
         )
-    found = []
+    widths = []
     for cell in pilot.prepared.cells(pilot.measure):
         timing, group = cell.timing, groups.get((cell.timing.arm.name, cell.kind))
         if group is None or not group.final_gain.errors:
@@ -44,12 +44,12 @@ def expected_widths(pilot: Analysis, facts: int, controls: int) -> tuple[Widths,
                 cell.compared.changes(timing.baseline[cell.schedules], peak[cell.schedules])
             )
             effectivity = _width(_planned_errors(cell, each, facts, controls)) if each.errors else math.nan
-        found.append(
+        widths.append(
             Widths(
                 group.arm, group.regime, group.kind, _width([arm, control]), effectivity, _width([arm, arm])
             )
         )
-    return tuple(found)
+    return tuple(widths)
 
 
 def _planned_errors(cell: Cell, gain: Estimate, facts: int, controls: int) -> list[Error]:

@@ -1,4 +1,4 @@
-"""A model of how repeated encounters add up, fitted to an arm's corrected saw-tooth.
+"""A model of how repeated encounters add up, fitted to an arm's mean curve of net gains.
 
 Each encounter leaves a trace that rises to `height` at the peak and then decays by the law of Chang et al.,
 1 − decay·log₁₀(1 + t / delay), down to 0. Traces add up to a strength x. With u = (x / scale)^power, the gain is
@@ -22,7 +22,8 @@ SUMMED = 48  # traces that are summed one by one; older ones are integrated
 TINY = 1e-300
 NO_CAP = 1e3  # nats; the room of a measure that is a difference of log probabilities, and so has no limit
 PARAMETERS = ("height", "scale", "decay", "delay", "power")
-# Their logs. Height and scale are multiples of the largest gain seen.
+HEIGHT, SCALE, DECAY, DELAY, POWER = range(len(PARAMETERS))
+# The bounds of their logs. Height and scale are multiples of the largest gain seen.
 LOWEST = np.log([1e-3, 0.05, 1e-3, 0.5, 1.0])
 HIGHEST = np.log([1e3, 1e3, 5.0, 500.0, 3.0])
 
@@ -38,9 +39,8 @@ class Accumulation:
     power: np.ndarray  # (draws,) above 1 where later encounters add more than the first
     peak_step: int
     room: float  # the largest possible gain: a log probability cannot pass 0
-    floor: np.ndarray | None = (
-        None  # (draws,) for a share, the level before any encounter; the model gives levels
-    )
+    # (draws,) for a share, the level before any encounter. The model then gives levels, not gains.
+    floor: np.ndarray | None = None
     restores: bool = False  # whether an encounter, at its peak, makes earlier traces as young as its own
     oldest: int = 0  # the age of the oldest trace that was fitted, in steps
     times: int = 1  # the count of encounters that was fitted
@@ -107,14 +107,18 @@ def decades_beyond(model: Accumulation, interval: float, times: float) -> float:
 
 
 def _observed_steps(encounters: np.ndarray, last: int, peak_step: int) -> np.ndarray:
-    """A few steps in each tooth and more in the tail, evenly in log time. The rise is left out."""
+    """The steps to fit: a few after each of up to 10 encounters, and more after the last.
+
+    They are even in log time, and begin at the peak, since the model says little about the rise.
+    """
     ends = np.r_[encounters[1:], last]
-    teeth = np.unique(np.linspace(0, min(len(encounters), MAX_FITTED_ENCOUNTERS) - 1, 10).round().astype(int))
+    chosen = np.linspace(0, min(len(encounters), MAX_FITTED_ENCOUNTERS) - 1, 10).round().astype(int)
     steps = []
-    for tooth in teeth:
-        if (length := ends[tooth] - encounters[tooth]) > 0:
-            points = 14 if tooth == len(encounters) - 1 else 4
-            steps += list(encounters[tooth] + np.geomspace(min(peak_step, length), length, points).round())
+    for number in np.unique(chosen):
+        length = ends[number] - encounters[number]
+        if length > 0:
+            points = 14 if number == len(encounters) - 1 else 4
+            steps += list(encounters[number] + np.geomspace(min(peak_step, length), length, points).round())
     return np.unique(steps).astype(int)
 
 
@@ -129,7 +133,8 @@ def fit_accumulation(curve: AlignedMeanCurve) -> Accumulation | None:
     seen = np.array([points[step].draws for step in steps]).T
     if floor is not None:
         seen = np.clip(seen, 0, 1) - floor[:, None]
-    if not (size := float(seen[0].max())) > 0:
+    size = float(seen[0].max())
+    if not size > 0:
         return None
     room = measure.ceiling - curve.start.value
     room = room if 0 < room < NO_CAP else NO_CAP
@@ -140,11 +145,11 @@ def fit_accumulation(curve: AlignedMeanCurve) -> Accumulation | None:
         ages = np.minimum(ages, np.where(ages >= peak_step, ages, steps[-1]).min(2, keepdims=True))
     lowest, highest = LOWEST.copy(), HIGHEST.copy()
     if floor is not None:
-        highest[1] = math.log(room / size)
+        highest[SCALE] = math.log(room / size)
     if len(encounters) == 1:  # it shows nothing of saturation, so take the mildest that is possible
-        lowest[1] = highest[1] = math.log(max(room, size) / size)
+        lowest[SCALE] = highest[SCALE] = math.log(max(room, size) / size)
     if len(encounters) == 1 or measure.jumps:
-        highest[4] = 0
+        highest[POWER] = 0
 
     def model(logs: np.ndarray) -> Accumulation:
         height, scale, decay, delay, power = np.exp(logs).T
@@ -157,7 +162,8 @@ def fit_accumulation(curve: AlignedMeanCurve) -> Accumulation | None:
         residual, jacobian = _linearise(model(logs), ages, target, size)
         damping = np.full(len(logs), 1e-2)
         for _ in range(rounds):
-            push = np.einsum("bpk,bp->bk", jacobian, residual)
+            push = np.einsum("bpk,bp->bk", jacobian, residual)  # (fits, 5) minus the gradient
+            # A parameter at a bound stays there while it is pushed outwards.
             free = ~(((logs <= lowest) & (push <= 0)) | ((logs >= highest) & (push >= 0)))
             slopes = jacobian * free[:, None]
             normal = slopes.transpose(0, 2, 1) @ slopes + damping[:, None, None] * np.eye(5)
@@ -173,16 +179,21 @@ def fit_accumulation(curve: AlignedMeanCurve) -> Accumulation | None:
             damping = np.clip(damping * np.where(better, 0.25, 6), 1e-7, 1e6)
         return logs, nanmean(residual**2, 1)
 
-    powers = (1, 2) if highest[4] else (1,)
+    # Fit the estimate from several starts, and then every resample from the best of them.
+    powers = (1, 2) if highest[POWER] else (1,)
     starts = np.log(list(itertools.product([0.5], (0.3, 5), (0.1, 0.5), (1, 20), powers)))
     fits, errors = solve(np.clip(starts, lowest, highest), seen[:1], 60 * len(powers))
     best = fits[errors.argmin()]
     # Near no decay the search has no slope to follow, and every resample would stay there.
-    start = best if best[2] > math.log(0.05) else np.r_[best[:2], np.log([0.1, 10]), best[4]]
+    start = best.copy()
+    if best[DECAY] <= math.log(0.05):
+        start[[DECAY, DELAY]] = np.log([0.1, 10])
     targets = np.where(np.isnan(seen[1:]), seen[0], seen[1:])
     resampled, _ = solve(np.tile(start, (len(targets), 1)), targets, 14 * len(powers))
-    found = model(np.vstack([best, resampled]))
-    return replace(found, oldest=max(1, int(ages.max())), times=ages.shape[2], misfit=math.sqrt(errors.min()))
+    fitted = model(np.vstack([best, resampled]))
+    return replace(
+        fitted, oldest=max(1, int(ages.max())), times=ages.shape[2], misfit=math.sqrt(errors.min())
+    )
 
 
 def _linearise(

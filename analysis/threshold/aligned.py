@@ -89,15 +89,17 @@ def _level(cell: Cell, steps: np.ndarray) -> Estimate:
 
 def aligned_curves(pool: Pool) -> dict[Key, AlignedMeanCurve]:
     """Those of the runs' groups whose facts share one spacing, the same in every run."""
-    found = defaultdict(list)
+    by_group = defaultdict(list)
     for run in pool.runs:
         wanted = {(group.arm, group.kind) for group in run.groups if group.injected and not group.replaced}
-        for cell in run.prepared.cells(run.measure) if run.prepared else ():
+        if run.prepared is None:
+            continue
+        for cell in run.prepared.cells(run.measure):
             measurable = (cell.timing.arm.name, cell.kind) in wanted
             if measurable and cell.timing.has_common_pattern and cell.cross_fit:
-                found[cell.timing.arm.name, cell.kind].append(cell)
+                by_group[cell.timing.arm.name, cell.kind].append(cell)
     return {
         key: AlignedMeanCurve(pool, cells)
-        for key, cells in found.items()
+        for key, cells in by_group.items()
         if len(cells) == len(pool.runs) and len({tuple(cell.timing.common_pattern[0]) for cell in cells}) == 1
     }

@@ -50,9 +50,8 @@ class GroupThreshold:
     model: dict[str, Estimate] | None = None
     predictions: tuple[Prediction, ...] = ()
     notes: tuple[Notice, ...] = ()
-    only_likelier: bool = (
-        False  # the measure includes familiarity, and the verdict is that nothing was learned
-    )
+    # The measure includes familiarity, and the verdict is that nothing was learned.
+    only_likelier: bool = False
 
     @property
     def undetermined(self) -> bool:
@@ -114,35 +113,40 @@ def find_thresholds(
     settings = fit.first.settings
     goal, tokens = check_goal(fit.measure, gain, level), settings.tokens_per_step
     check_request(times, intervals, corpus_tokens)
-    teacher = ThresholdFit(from_run) if from_run else fit
-    if from_arm and from_arm not in (arms := {group.arm for group in teacher.first.groups}):
-        raise InputError(f"{teacher.source} has no injected arm '{from_arm}'; {did_you_mean(from_arm, arms)}")
-    warnings = (*fit.warnings, *(_differences(fit.first, teacher.first) if from_run else ()))
+    predictor = ThresholdFit(from_run) if from_run else fit
+    arms = {group.arm for group in predictor.first.groups}
+    if from_arm and from_arm not in arms:
+        raise InputError(
+            f"{predictor.source} has no injected arm '{from_arm}'; {did_you_mean(from_arm, arms)}"
+        )
+    warnings = list(fit.warnings)
+    if from_run:
+        warnings += _differences(fit.first, predictor.first)
     corpus_steps = None
     if corpus_tokens:
         if not tokens:
             raise InputError(f"{fit.source} does not give its tokens per step. Give --tokens-per-step.")
-        if (corpus_steps := corpus_tokens / tokens) < 1:
+        corpus_steps = corpus_tokens / tokens
+        if corpus_steps < 1:
             raise InputError(f"a corpus of {corpus_tokens:g} tokens is less than one step of {tokens:,}")
     groups = tuple(
         _group_threshold(fit, group, goal, times, intervals, corpus_steps) for group in fit.groups.values()
     )
-    sweeps = find_sweeps(fit, teacher, goal, from_arm)
+    sweeps = find_sweeps(fit, predictor, goal, from_arm)
     if from_run and not sweeps:
         raise InputError(f"{fit.source} has no arms of one regime that differ in spacing, so none to predict")
-    predicted_by, seeds = teacher.source if from_run else None, len(fit.pool.runs)
     return Thresholds(
-        fit.source,
-        goal,
-        tokens,
-        corpus_steps,
-        groups,
-        sweeps,
-        predicted_by,
-        warnings,
-        settings.measure,
-        seeds,
-        fit.verdicts,
+        source=fit.source,
+        gain=goal,
+        tokens_per_step=tokens,
+        corpus_steps=corpus_steps,
+        groups=groups,
+        sweeps=sweeps,
+        predicted_by=predictor.source if from_run else None,
+        warnings=tuple(warnings),
+        measure=settings.measure,
+        seeds=len(fit.pool.runs),
+        verdicts=fit.verdicts,
     )
 
 
@@ -221,14 +225,15 @@ def longest_interval(model: Accumulation, gain: float, times: int, corpus_steps:
         return model.gain(interval, np.maximum(count, 1), interval) >= gain
 
     grid = np.geomspace(1, corpus_steps or LONGEST, 31)
-    reached = np.hstack([reaches(np.array([[interval]])) for interval in grid])
-    last = len(grid) - 1 - reached[:, ::-1].argmax(1)
+    reached = np.hstack([reaches(np.array([[interval]])) for interval in grid])  # (draws, grid)
+    last = len(grid) - 1 - reached[:, ::-1].argmax(1)  # (draws,) the last point that reaches it
     low, high = grid[last], grid[np.minimum(last + 1, len(grid) - 1)]
     for _ in range(12):
         middle = np.sqrt(low * high)
         good = reaches(middle[:, None])[:, 0]
         low, high = np.where(good, middle, low), np.where(good, high, middle)
-    return np.where(reached[:, -1], corpus_steps or np.inf, np.where(reached.any(1), low, 0))
+    longest = np.where(reached.any(1), low, 0)
+    return np.where(reached[:, -1], corpus_steps or np.inf, longest)
 
 
 def _group_threshold(
@@ -240,28 +245,28 @@ def _group_threshold(
     corpus_steps: float | None,
 ) -> GroupThreshold:
     key = group.arm, group.kind
-    model, curve, notes = fit.models.get(key), fit.curves.get(key), list(fit.schedule_notes(group))
-    crossing = group.get("x_intercept_log10_steps"), group.get("x_intercept_log10_tokens")
-    found = GroupThreshold(group.arm, group.regime, group.kind, fit.distinguishable(group))
+    model, curve = fit.models.get(key), fit.curves.get(key)
+    notes = list(fit.schedule_notes(group))
+    threshold = GroupThreshold(group.arm, group.regime, group.kind, fit.distinguishable(group))
     if group.replaced:
-        return replace(found, notes=(REPLACED,))
+        return replace(threshold, notes=(REPLACED,))
     if fit.first.log and not group.injected:
         text = "No threshold: it needs the steps at which the facts were shown."
-        return replace(found, notes=(Notice("no-prediction", text),))
-    if found.distinguishable is False:
+        return replace(threshold, notes=(Notice("no-prediction", text),))
+    if threshold.distinguishable is False:
         what = "What one encounter adds" if fit.measure.jumps else "What it learned"
         return replace(
-            found,
+            threshold,
             notes=(Notice("no-gain", f"{what} cannot be told from noise, so it has no threshold."), *notes),
         )
-    found = replace(
-        found,
-        x_intercept_log10_steps=crossing[0],
-        x_intercept_log10_tokens=crossing[1],
+    threshold = replace(
+        threshold,
+        x_intercept_log10_steps=group.get("x_intercept_log10_steps"),
+        x_intercept_log10_tokens=group.get("x_intercept_log10_tokens"),
         only_likelier=key in fit.not_learned,
     )
     notes += fit.steadiness_notes(group)
-    if found.only_likelier:
+    if threshold.only_likelier:
         notes.append(
             Notice(
                 "only-likelier", "These answers only became likelier, so this is a threshold of familiarity."
@@ -271,7 +276,7 @@ def _group_threshold(
         unfit = "No prediction: it needs 2 facts with the same spacing, a gain, and 6 scored steps of their curve."
         if curve and not curve.shows_decay:
             unfit = "No prediction: the run ends too soon after the last encounter."
-        return replace(found, notes=(Notice("no-prediction", unfit), *notes))
+        return replace(threshold, notes=(Notice("no-prediction", unfit), *notes))
     counts = list(times) or [group.encounters or 1]
     draws = longest_interval(model, gain, max(counts), corpus_steps)
     longest = estimate(draws)
@@ -282,16 +287,17 @@ def _group_threshold(
         beyond = decades_beyond(model, longest.value, max(counts))
     notes += _model_notes(group, model, repeated=bool(corpus_steps) or max(counts) > 1)
     notes += _answer_notes(model, gain, longest, beyond)
-    cases = [
-        (interval, count)
-        for interval in intervals
-        for count in ([max(1, int(corpus_steps // interval))] if corpus_steps else counts)
-    ]
+    predictions = []
+    for interval in intervals:
+        if corpus_steps:
+            predictions.append(predict(model, interval, max(1, int(corpus_steps // interval))))
+        else:
+            predictions += [predict(model, interval, count) for count in counts]
     needed = Estimate()
     if corpus_steps:
         needed = estimate(np.where(draws > 0, np.floor(ratio(np.array(corpus_steps), draws) + 1e-6), np.inf))
     return replace(
-        found,
+        threshold,
         times=None if corpus_steps else max(counts),
         interval_steps=longest,
         interval_tokens=interval_in_tokens(longest, fit.first),
@@ -299,13 +305,14 @@ def _group_threshold(
         encounters_needed=needed,
         model={name: estimate(getattr(model, name)) for name in PARAMETERS}
         | {"peak_step": Estimate(model.peak_step), "misfit": Estimate(model.misfit)},
-        predictions=tuple(predict(model, *case) for case in cases),
+        predictions=tuple(predictions),
         notes=tuple(notes),
     )
 
 
 def _model_notes(group: Group, model: Accumulation, repeated: bool) -> Iterator[Notice]:
-    if (copies := (group.copies or 0) / (group.encounters or 1)) > 1:
+    copies = (group.copies or 0) / (group.encounters or 1)
+    if copies > 1:
         yield Notice(
             "copies", f"An encounter here is {copies:.3g} copies in one batch, and so is each predicted one."
         )

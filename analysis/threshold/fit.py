@@ -73,21 +73,26 @@ class ThresholdFit:
         models, keys = {}, [key for key in self.curves if key in self.gained]
         for key in track(keys, "Fitting thresholds") if len(self.first.arms) > MANY_ARMS else keys:
             scored = not self.measure.jumps or self.groups[key].get("effectivity").known
-            if scored and self.curves[key].shows_decay and (model := fit_accumulation(self.curves[key])):
+            if not scored or not self.curves[key].shows_decay:
+                continue
+            model = fit_accumulation(self.curves[key])
+            if model:
                 models[key] = model
         return models
 
     def schedule_notes(self, group: Group) -> Iterator[Notice]:
         """Where an arm's schedule does not suit the model."""
         prepared = self.first.prepared
-        for timing in prepared.timings if prepared else ():
-            if prepared is None or timing.arm.name != group.arm:
+        if prepared is None:
+            return
+        for timing in prepared.timings:
+            if timing.arm.name != group.arm:
                 continue
             yield from spacing_notes(timing)
+            if self.measure.jumps:
+                continue
             first, last = int(timing.at[:, 0].mean()), int(timing.of_final(timing.at).mean())
-            if not self.measure.jumps and crowding(prepared.log, first, last) > SPARSER * crowding(
-                prepared.log, last + 1
-            ):
+            if crowding(prepared.log, first, last) > SPARSER * crowding(prepared.log, last + 1):
                 yield Notice(
                     "quiet-tail",
                     "Far fewer passages were injected after its last encounter than before. That changes how "

@@ -57,7 +57,10 @@ def interval_in_tokens(steps: Estimate, result: Analysis) -> Estimate:
 def _measure(group: Group, curve: AlignedMeanCurve) -> SweepPoint | None:
     """The gain one spacing after the last encounter that has a whole spacing after it in the log."""
     interval = group.interval or 0
-    if not interval or not (times := min(len(curve.encounters), curve.last // interval)):
+    if not interval:
+        return None
+    times = min(len(curve.encounters), curve.last // interval)
+    if not times:
         return None
     measured = curve.at(times * interval)
     return SweepPoint(group.arm, interval, times, measured, Estimate()) if measured.known else None
@@ -68,17 +71,19 @@ def _families(fit: ThresholdFit) -> Iterator[tuple[str, str, list[SweepPoint]]]:
 
     If that leaves an arm out, all the arms together come first.
     """
-    found: dict[tuple[str, str], list[SweepPoint]] = defaultdict(list)
+    all_points: dict[tuple[str, str], list[SweepPoint]] = defaultdict(list)
     for group in sorted(fit.first.groups, key=lambda group: group.interval or 0):
-        if (curve := fit.curves.get((group.arm, group.kind))) and (point := _measure(group, curve)):
-            found[group.regime, group.kind].append(point)
-    for (regime, kind), points in found.items():
+        curve = fit.curves.get((group.arm, group.kind))
+        point = _measure(group, curve) if curve else None
+        if point:
+            all_points[group.regime, group.kind].append(point)
+    for (regime, kind), points in all_points.items():
         counts = [[p for p in points if p.times == times] for times in sorted({p.times for p in points})]
         swept = list(filter(_several_intervals, counts))
         if len(swept) < len(counts) and _several_intervals(points):
             yield regime, kind, points
-        for own in swept:
-            yield regime, kind, own
+        for same_count in swept:
+            yield regime, kind, same_count
 
 
 def _several_intervals(points: Sequence[SweepPoint]) -> bool:
@@ -89,8 +94,9 @@ def _crossing(intervals: Sequence[int], gains: Sequence[Estimate], gain: float) 
     """Where the gains last fall below `gain`, interpolated in the log of the spacing."""
     if any(item.draws is None for item in gains):
         return Estimate()
-    table = np.array([item.draws for item in gains]).T
+    table = np.array([item.draws for item in gains]).T  # (draws, arms)
     distinct = np.unique(intervals)
+    # (draws, spacings): arms of one spacing are averaged.
     table = np.stack([nanmean(table[:, np.array(intervals) == one], 1) for one in distinct], 1)
     x, reached, rows = np.log(distinct), table >= gain, np.arange(len(table))
     left = np.minimum(len(x) - 1 - reached[:, ::-1].argmax(1), len(x) - 2)
@@ -100,17 +106,18 @@ def _crossing(intervals: Sequence[int], gains: Sequence[Estimate], gain: float) 
 
 
 def find_sweeps(
-    fit: ThresholdFit, teacher: ThresholdFit, gain: float, from_arm: str | None
+    fit: ThresholdFit, predictor: ThresholdFit, gain: float, from_arm: str | None
 ) -> tuple[Sweep, ...]:
-    """The predictions are by a model of `teacher`, which may be `fit`."""
-    sweeps, result, models = [], fit.first, teacher.models
+    """The predictions are by a model of `predictor`, which may be `fit`."""
+    sweeps, result, models = [], fit.first, predictor.models
     for regime, kind, points in _families(fit):
         intervals = [point.interval for point in points]
-        alike = (group for group in teacher.first.groups if (group.regime, group.kind) == (regime, kind))
+        alike = (group for group in predictor.first.groups if (group.regime, group.kind) == (regime, kind))
         fitted = [g.arm for g in sorted(alike, key=lambda g: g.interval or 0) if (g.arm, kind) in models]
         # One arm alone predicts, so that the others test the model instead of shaping it.
         source = from_arm or (fitted[(len(fitted) - 1) // 2] if fitted else None)
-        if model := models.get((source or "", kind)):
+        model = models.get((source or "", kind))
+        if model:
             points = [replace(p, predicted=predict(model, p.interval, p.times).gain) for p in points]
         clear = any((point.arm, kind) in fit.gained for point in points)
         measured = _crossing(intervals, [point.measured for point in points], gain) if clear else Estimate()
@@ -119,11 +126,16 @@ def find_sweeps(
         if bracketed and measured.draws is not None and predicted.draws is not None:
             with np.errstate(divide="ignore", invalid="ignore"):
                 quotient = estimate(predicted.draws / measured.draws)
-        thresholds = (
-            measured,
-            interval_in_tokens(measured, result),
-            predicted,
-            interval_in_tokens(predicted, result),
+        sweep = Sweep(
+            regime=regime,
+            kind=kind,
+            predicted_from=source if model else None,
+            points=tuple(points),
+            measured_steps=measured,
+            measured_tokens=interval_in_tokens(measured, result),
+            predicted_steps=predicted,
+            predicted_tokens=interval_in_tokens(predicted, result),
+            ratio=quotient,
         )
-        sweeps.append(Sweep(regime, kind, source if model else None, tuple(points), *thresholds, quotient))
+        sweeps.append(sweep)
     return tuple(sweeps)

@@ -166,11 +166,9 @@ def threshold(
     from analysis.report import builders
     from analysis.threshold.answers import check_goal, check_request, find_thresholds, for_knowledge
 
-    counts, intervals, corpus = (
-        logs.whole_numbers(times, "--times"),
-        logs.whole_numbers(interval, "--interval"),
-        _tokens(corpus_tokens),
-    )
+    counts = logs.whole_numbers(times, "--times")
+    intervals = logs.whole_numbers(interval, "--interval")
+    corpus = _tokens(corpus_tokens)
     reader = Reader.of(locals() | {"measure": measure or logs.DEFAULT_MEASURE})
     check_goal(MEASURES[reader.measure], gain, level)
     check_request(counts, intervals, corpus)
@@ -180,7 +178,7 @@ def threshold(
     other = [reader.analyze(path) for path in logs.seeds_in(from_run)] if from_run else []
     if measure is None:
         results, other = list(map(for_knowledge, results)), list(map(for_knowledge, other))
-    found = find_thresholds(
+    thresholds = find_thresholds(
         results,
         gain,
         level=level,
@@ -190,7 +188,7 @@ def threshold(
         from_arm=from_arm,
         from_run=other,
     )
-    show_report(builders.threshold_report(results[0], found, details), as_json, out, details)
+    show_report(builders.threshold_report(results[0], thresholds, details), as_json, out, details)
 
 
 @app.command()
@@ -227,15 +225,22 @@ def compare(
     from probes.reading import detect_format
 
     reader = Reader.of(locals())
-    parts = [("", run) if Path(run).exists() or "=" not in run else run.split("=", 1) for run in runs]
-    parts = [(label, str(log)) for label, path in parts for log in logs.seeds_in(Path(path))]
-    paths = [detect_format(path)[1] for _, path in parts]
+    labels: list[str | None] = []
+    paths = []
+    for run in runs:
+        label, place = "", run
+        if "=" in run and not Path(run).exists():  # a sweep's folders have "=" in their names
+            label, place = run.split("=", 1)
+        for log in logs.seeds_in(Path(place)):
+            labels.append(label or None)
+            paths.append(detect_format(log)[1])
     if len({path.resolve() for path in paths}) < len(paths):
         raise InputError("a log is given twice. Give each once.")
     if out:
         builders.check_comparison_folder(out)
     results = [reader.analyze(path) for path in paths]
-    if unit == "tokens" and (unknown := [r.source for r in results if not r.settings.tokens_per_step]):
+    unknown = [result.source for result in results if not result.settings.tokens_per_step]
+    if unit == "tokens" and unknown:
         raise InputError(f"{unknown[0]} does not say how many tokens a step holds. Give --tokens-per-step.")
-    found = comparison.compare(results, [label or None for label, _ in parts], pool)
-    show_report(builders.comparison_report(found, unit.value, details), as_json, out, details)
+    compared = comparison.compare(results, labels, pool)
+    show_report(builders.comparison_report(compared, unit.value, details), as_json, out, details)

@@ -70,17 +70,17 @@ def description(schedule: Path | None, facts: str | None, tokens_per_step: int |
     """Return the reader's arguments for what a released log does not say."""
     if tokens_per_step is not None and tokens_per_step < 1:
         raise InputError(f"--tokens-per-step must be at least 1, not {tokens_per_step}")
-    found: dict[str, Any] = {"tokens_per_step": tokens_per_step}
+    arguments: dict[str, Any] = {"tokens_per_step": tokens_per_step}
     if schedule:
         from injection.schedule import expand_schedule, read_schedule
 
         arms = read_schedule(schedule)
-        found["schedule"] = lambda n_facts: expand_schedule(arms, n_facts)
+        arguments["schedule"] = lambda n_facts: expand_schedule(arms, n_facts)
     if facts:
         from fictional_knowledge import load_facts
 
-        found["facts"] = load_facts(facts)
-    return found
+        arguments["facts"] = load_facts(facts)
+    return arguments
 
 
 @dataclass(frozen=True)
@@ -133,5 +133,5 @@ class Reader:
                 "apply. Use the per-step log for the other options."
             )
         settings = replace(settings, tokens_per_step=self.tokens_per_step or PAPER_TOKENS_PER_STEP)
-        found = analyze_curves(read_mean_curves(path), str(path), settings)
-        return found if self.tokens_per_step else replace(found, warnings=(*found.warnings, ASSUMED_BATCH))
+        result = analyze_curves(read_mean_curves(path), str(path), settings)
+        return result if self.tokens_per_step else replace(result, warnings=(*result.warnings, ASSUMED_BATCH))

@@ -8,7 +8,9 @@ import pytest
 
 from analysis import Estimate, Settings, analyze, compare, find_thresholds
 from analysis.report.builders import comparison_report, run_report, threshold_report
+from analysis.report.verdicts import verdict_rows
 from analysis.report.wording import amounts, interval
+from analysis.stats.run import remeasure
 from fictional_knowledge import InputError
 from probes.log.notices import Notice
 from probes.log.types import EVAL_LOSS, Arm, Series
@@ -25,7 +27,7 @@ def analysed(log, **settings):
 
 
 def findings(log, **settings):
-    return run_report(analysed(log, **settings)).findings
+    return analysed(log, **settings).findings
 
 
 def only(sentences, words):
@@ -38,8 +40,12 @@ def numbers(sentence):
     return [float(value) for value, _, _ in re.findall(NUMBER, sentence)]
 
 
-def verdicts(log, **settings):
-    rows = run_report(analysed(log, **settings)).data["verdicts"]
+def verdicts(log):
+    return verdicts_of(analysed(log))
+
+
+def verdicts_of(result):
+    rows = verdict_rows(result.verdicts)
     return {
         row["arm"]: (row["measure"], row["learned"], row["kept"], row["forgetting"], row["likelier"])
         for row in rows
@@ -53,9 +59,14 @@ def quiz():
     return quiz_log(*(Planted(name, 16, gain=g, decay=d) for name, g, d in arms), noise=0.2, balanced=True)
 
 
+@pytest.fixture(scope="module")
+def quiz_result(quiz):
+    return analysed(with_replies(quiz, [0, 30, 60]))
+
+
 @pytest.mark.parametrize("measure", MEASURES)
-def test_verdicts_use_the_strictest_evidence_whatever_the_measure(quiz, measure):
-    assert verdicts(with_replies(quiz, [0, 30, 60]), measure=measure) == {
+def test_verdicts_use_the_strictest_evidence_whatever_the_measure(quiz_result, measure):
+    assert verdicts_of(remeasure(quiz_result, MEASURES[measure])) == {
         "stays": ("margin", True, True, False, True),
         "fades": ("margin", True, True, True, True),
         "gone": ("margin", True, False, True, True),
@@ -81,7 +92,8 @@ def test_the_grid_the_sentences_and_the_evidence_agree(quiz):
 
 
 @pytest.mark.parametrize("code", ["unseen-choices", "unbalanced-answers"])
-def test_a_warning_about_the_choices_hands_the_verdict_to_the_foils_or_withholds_it(quiz, code):
+def test_a_warning_about_the_choices_hands_the_verdict_to_the_foils_or_withholds_it(code):
+    quiz = quiz_log(Planted("stays", 16, gain=2, decay=0), last=30, noise=0.2, balanced=True)
     log = replace(quiz, warnings=(Notice(code, "A flaw.", [("control", "memorization")]),))
     assert verdicts(log)["stays"][:3] == ("specific", True, True) and only(findings(log), "with care")
     no_foils = replace(
