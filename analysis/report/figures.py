@@ -81,8 +81,8 @@ def retainability(result: Analysis, corrected: bool = True, weight_decay: bool =
 
 
 def sweep(result: Analysis, thresholds: Thresholds) -> "Figure":
-    """The gain left against the interval between encounters."""
-    return _drawn(charts.sweep(result, thresholds), "arms that differ in interval")
+    """The gain left against the spacing of encounters."""
+    return _drawn(charts.sweep(result, thresholds), "arms that differ in spacing")
 
 
 def loss(result: Analysis) -> "Figure":
@@ -95,6 +95,6 @@ def measurements(result: Analysis) -> "Figure":
     return _drawn(charts.measurements(result), "a measurement of at most 7 numbers")
 
 
-def comparison(found: Comparison, corrected: bool = True) -> "Figure":
+def comparison(runs: Comparison, corrected: bool = True) -> "Figure":
     """Runs side by side."""
-    return _drawn(comparison_chart(found, corrected), "runs with injected facts, and controls if corrected")
+    return _drawn(comparison_chart(runs, corrected), "runs with injected facts, and controls if corrected")

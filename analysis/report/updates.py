@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from analysis.report.types import Row, Table
-from analysis.report.wording import NONE, Scale, counted, filled, interval, listed, percent
+from analysis.report.wording import NONE, Scale, counted, filled, interval, percent, probes_of
 from analysis.stats.estimates import Estimate
 from analysis.stats.run import Analysis
 from analysis.stats.updates import Update
@@ -13,17 +13,17 @@ from probes.measures import MEASURES
 MOST_QUOTED = 4
 
 
-def _count(found: Estimate) -> str:
+def _count(estimate: Estimate) -> str:
     """A step or a number of copies, or the bound on it."""
 
     def word(value: float) -> str:
         return f"{round(value, 1):,.10g}" if math.isfinite(value) else "unbounded"
 
-    if not found.known:
-        return f"over {word(found.low)}" if math.isfinite(found.low) else NONE
-    if math.isnan(found.low):
-        return word(found.value)
-    return f"{word(found.value)} [{word(found.low)}, {word(found.high)}]"
+    if not estimate.known:
+        return f"over {word(estimate.low)}" if math.isfinite(estimate.low) else NONE
+    if math.isnan(estimate.low):
+        return word(estimate.value)
+    return f"{word(estimate.value)} [{word(estimate.low)}, {word(estimate.high)}]"
 
 
 def update_findings(result: Analysis) -> Iterator[str]:
@@ -39,8 +39,8 @@ def _takeover(result: Analysis, update: Update) -> Iterator[str]:
     sign = result.test.sign(update.lead_at_peak) or 0
     outcome = {1: "came to lead", 0: "did not clearly lead", -1: "stayed behind"}[sign]
     yield (
-        f"The new answers of '{update.arm}' {outcome} the old ones of '{update.replaces}': on {update.kind} probes, "
-        f"the lead is {interval(update.lead_before)} nats at step {update.first_step:,}, and "
+        f"The new answers of '{update.arm}' {outcome} the old ones of '{update.replaces}': on "
+        f"{probes_of(update.kind)}, the lead is {interval(update.lead_before)} nats at step {update.first_step:,}, and "
         f"{interval(update.lead_at_peak)} at step {update.peak_step:,}."
     )
     step, copies = update.crossover_step, update.crossover_copies
@@ -82,13 +82,13 @@ def _cost(result: Analysis, update: Update) -> Iterator[str]:
 
 def update_tables(result: Analysis) -> list[Table]:
     leads, costs = [], []
-    for own in result.updates:
-        names = [own.arm, own.replaces, own.kind]
-        values = map(interval, (own.lead_before, own.lead_at_peak, own.lead))
-        leads.append([*names, *values, _count(own.crossover_step), _count(own.crossover_copies)])
-        if own.cost_against and own.cost_measure:
-            scale = Scale.of(result, MEASURES[own.cost_measure])
-            costs.append([*names, own.cost_against, scale.name, scale.said(own.cost)])
+    for update in result.updates:
+        names = [update.arm, update.replaces, update.kind]
+        values = map(interval, (update.lead_before, update.lead_at_peak, update.lead))
+        leads.append([*names, *values, _count(update.crossover_step), _count(update.crossover_copies)])
+        if update.cost_against and update.cost_measure:
+            scale = Scale.of(result, MEASURES[update.cost_measure])
+            costs.append([*names, update.cost_against, scale.name, scale.said(update.cost)])
     columns = ["arm", "replaces", "kind"]
     return [
         filled(
@@ -122,10 +122,10 @@ def update_rows(result: Analysis) -> list[Row]:
 
 
 def lead_rows(result: Analysis) -> Iterator[Row]:
-    for own in result.updates:
-        names = {"arm": own.arm, "replaces": own.replaces, "kind": own.kind}
+    for update in result.updates:
+        names = {"arm": update.arm, "replaces": update.replaces, "kind": update.kind}
         for step, value, low, high in zip(
-            own.steps, own.curve.value, own.curve.low, own.curve.high, strict=True
+            update.steps, update.curve.value, update.curve.low, update.curve.high, strict=True
         ):
             yield {"step": int(step), **names, "lead": value, "low": low, "high": high}
 
@@ -136,9 +136,9 @@ def leakage_findings(result: Analysis) -> Iterator[str]:
     for arm in list(dict.fromkeys(group.arm for group in risen))[:MOST_QUOTED]:
         first, *others = (group for group in risen if group.arm == arm)
         what = "reply" if first.measure.needs == "replies" else "likeliest choice"
-        also = f" It also rose on {listed([group.kind for group in others])} probes." if others else ""
+        also = f" It also rose on {probes_of(*(group.kind for group in others))}." if others else ""
         yield (
-            f"Taught answers leaked to the untaught facts of '{arm}'. The share of their {first.kind} probes whose "
+            f"Taught answers leaked to the untaught facts of '{arm}'. The share of their {probes_of(first.kind)} whose "
             f"{what} is wrong, and is a taught fact's answer, rose from {percent(first.get('start'))} to "
             f"{percent(first.get('end'))}{Scale.of(result).over_span}.{also}"
         )

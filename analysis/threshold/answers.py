@@ -1,7 +1,8 @@
 """How often must a fact appear to be learned? By the x-intercept, by a model, and by measurement.
 
-Throughout, a schedule's gain is the one that is left when its next encounter would be due: one interval
+Throughout, a schedule's gain is the one that is left when its next encounter would be due: one spacing
 after the last. The peak would not do, since one encounter reaches it however rare the fact is.
+The spacing is the steps between encounters. Flags, arguments and JSON keys call it `interval`.
 """
 
 import math
@@ -27,7 +28,7 @@ from probes.measures import SPECIFIC, Measure
 
 DOUBLING = math.log(2)
 HALF = 0.5
-LONGEST = 1e9  # steps; an interval past this counts as unbounded
+LONGEST = 1e9  # steps; a spacing past this counts as unbounded
 MAX_PREDICTIONS = 200
 POOR_FIT = 0.12
 UNKNOWN = Estimate()
@@ -42,20 +43,19 @@ class GroupThreshold:
     x_intercept_log10_steps: Estimate = UNKNOWN
     x_intercept_log10_tokens: Estimate = UNKNOWN
     times: int | None = None  # the count that `interval_steps` is for; None where a corpus size sets it
-    interval_steps: Estimate = UNKNOWN  # 0 if no interval reaches the gain, infinite if every one does
+    interval_steps: Estimate = UNKNOWN  # 0 if no spacing reaches the gain, infinite if every one does
     interval_tokens: Estimate = UNKNOWN
     decades_beyond_data: float = math.nan
     encounters_needed: Estimate = UNKNOWN  # in the corpus, if its size was given
     model: dict[str, Estimate] | None = None
     predictions: tuple[Prediction, ...] = ()
     notes: tuple[Notice, ...] = ()
-    only_likelier: bool = (
-        False  # the measure includes familiarity, and the verdict is that nothing was learned
-    )
+    # The measure includes familiarity, and the verdict is that nothing was learned.
+    only_likelier: bool = False
 
     @property
     def undetermined(self) -> bool:
-        """Whether the data allow both that no interval reaches the gain and that every one does."""
+        """Whether the data allow both that no spacing reaches the gain and that every one does."""
         return self.interval_steps.low == 0 and math.isinf(self.interval_steps.high)
 
 
@@ -81,6 +81,11 @@ class Thresholds:
         )
 
 
+def has_threshold_model(measure: Measure) -> bool:
+    """The model of accumulation has one form for a gain in nats, and one for a share."""
+    return measure.is_share or measure.unit == "nats"
+
+
 def for_knowledge(result: Analysis) -> Analysis:
     """A threshold in log probability is mostly one of familiarity, so use the foils where the log has them."""
     has_foils = result.prepared is not None and SPECIFIC in result.prepared.scores
@@ -98,47 +103,50 @@ def find_thresholds(
     from_arm: str | None = None,
     from_run: Analysis | Sequence[Analysis] | None = None,
 ) -> Thresholds:
-    """Find the longest interval that leaves `gain`, or an accuracy of `level`, and predict other schedules.
+    """Find the longest spacing that leaves `gain`, or an accuracy of `level`, and predict other schedules.
 
     The count of encounters is the largest of `times`, or as many as fit into `corpus_tokens`, or else each
-    arm's own. Predictions are made for every pair of `intervals` and `times`. A sweep of intervals is predicted
+    arm's own. Predictions are made for every pair of `intervals` and `times`. A sweep of spacings is predicted
     from one arm, of this run or of `from_run`. Several runs are pooled as the seeds of one.
     """
     fit = ThresholdFit(result)
     settings = fit.first.settings
     goal, tokens = check_goal(fit.measure, gain, level), settings.tokens_per_step
     check_request(times, intervals, corpus_tokens)
-    teacher = ThresholdFit(from_run) if from_run else fit
-    if from_arm and from_arm not in (arms := {group.arm for group in teacher.first.groups}):
-        raise InputError(f"{teacher.source} has no injected arm '{from_arm}'; {did_you_mean(from_arm, arms)}")
-    warnings = (*fit.warnings, *(_differences(fit.first, teacher.first) if from_run else ()))
+    predictor = ThresholdFit(from_run) if from_run else fit
+    arms = {group.arm for group in predictor.first.groups}
+    if from_arm and from_arm not in arms:
+        raise InputError(
+            f"{predictor.source} has no injected arm '{from_arm}'; {did_you_mean(from_arm, arms)}"
+        )
+    warnings = list(fit.warnings)
+    if from_run:
+        warnings += _differences(fit.first, predictor.first)
     corpus_steps = None
     if corpus_tokens:
         if not tokens:
             raise InputError(f"{fit.source} does not give its tokens per step. Give --tokens-per-step.")
-        if (corpus_steps := corpus_tokens / tokens) < 1:
+        corpus_steps = corpus_tokens / tokens
+        if corpus_steps < 1:
             raise InputError(f"a corpus of {corpus_tokens:g} tokens is less than one step of {tokens:,}")
     groups = tuple(
         _group_threshold(fit, group, goal, times, intervals, corpus_steps) for group in fit.groups.values()
     )
-    sweeps = find_sweeps(fit, teacher, goal, from_arm)
+    sweeps = find_sweeps(fit, predictor, goal, from_arm)
     if from_run and not sweeps:
-        raise InputError(
-            f"{fit.source} has no arms of one regime that differ in interval, so none to predict"
-        )
-    predicted_by, seeds = teacher.source if from_run else None, len(fit.pool.runs)
+        raise InputError(f"{fit.source} has no arms of one regime that differ in spacing, so none to predict")
     return Thresholds(
-        fit.source,
-        goal,
-        tokens,
-        corpus_steps,
-        groups,
-        sweeps,
-        predicted_by,
-        warnings,
-        settings.measure,
-        seeds,
-        fit.verdicts,
+        source=fit.source,
+        gain=goal,
+        tokens_per_step=tokens,
+        corpus_steps=corpus_steps,
+        groups=groups,
+        sweeps=sweeps,
+        predicted_by=predictor.source if from_run else None,
+        warnings=tuple(warnings),
+        measure=settings.measure,
+        seeds=len(fit.pool.runs),
+        verdicts=fit.verdicts,
     )
 
 
@@ -178,6 +186,11 @@ def _differences(result: Analysis, other: Analysis) -> list[Notice]:
 
 def check_goal(measure: Measure, gain: float, level: float | None) -> float:
     """Return the value that counts as learned."""
+    if not has_threshold_model(measure):
+        raise InputError(
+            f"a threshold is for a gain in nats or for a share, and the {measure.label} is neither. "
+            f"Use --measure {SPECIFIC.name}."
+        )
     if measure.is_share:
         if gain != DOUBLING:
             raise InputError("a threshold in accuracy is for a level, not a gain. Give --level, such as 0.5.")
@@ -195,9 +208,9 @@ def check_goal(measure: Measure, gain: float, level: float | None) -> float:
 
 def check_request(times: Sequence[int], intervals: Sequence[int], corpus: float | None) -> None:
     if not all(1 <= value <= LONGEST for value in (*times, *intervals)):
-        raise InputError(f"intervals and counts of encounters must be from 1 to {LONGEST:,.0f}")
+        raise InputError(f"spacings and counts of encounters must be from 1 to {LONGEST:,.0f}")
     if max(1, len(times)) * len(intervals) > MAX_PREDICTIONS:
-        raise InputError(f"the limit is {MAX_PREDICTIONS} pairs of an interval and a count")
+        raise InputError(f"the limit is {MAX_PREDICTIONS} pairs of a spacing and a count")
     if corpus is not None and times:
         raise InputError("give either --times or --corpus-tokens: a corpus size sets the count of encounters")
     if corpus is not None and not 0 < corpus < 1e21:
@@ -205,21 +218,22 @@ def check_request(times: Sequence[int], intervals: Sequence[int], corpus: float 
 
 
 def longest_interval(model: Accumulation, gain: float, times: int, corpus_steps: float | None) -> np.ndarray:
-    """Return draws of the longest interval that leaves `gain`: a scan for the last crossing, then bisection."""
+    """Return draws of the longest spacing that leaves `gain`: a scan for the last crossing, then bisection."""
 
     def reaches(interval: np.ndarray) -> np.ndarray:
         count = np.floor(corpus_steps / interval + 1e-9) if corpus_steps else np.full(interval.shape, times)
         return model.gain(interval, np.maximum(count, 1), interval) >= gain
 
     grid = np.geomspace(1, corpus_steps or LONGEST, 31)
-    reached = np.hstack([reaches(np.array([[interval]])) for interval in grid])
-    last = len(grid) - 1 - reached[:, ::-1].argmax(1)
+    reached = np.hstack([reaches(np.array([[interval]])) for interval in grid])  # (draws, grid)
+    last = len(grid) - 1 - reached[:, ::-1].argmax(1)  # (draws,) the last point that reaches it
     low, high = grid[last], grid[np.minimum(last + 1, len(grid) - 1)]
     for _ in range(12):
         middle = np.sqrt(low * high)
         good = reaches(middle[:, None])[:, 0]
         low, high = np.where(good, middle, low), np.where(good, high, middle)
-    return np.where(reached[:, -1], corpus_steps or np.inf, np.where(reached.any(1), low, 0))
+    longest = np.where(reached.any(1), low, 0)
+    return np.where(reached[:, -1], corpus_steps or np.inf, longest)
 
 
 def _group_threshold(
@@ -231,28 +245,28 @@ def _group_threshold(
     corpus_steps: float | None,
 ) -> GroupThreshold:
     key = group.arm, group.kind
-    model, curve, notes = fit.models.get(key), fit.curves.get(key), list(fit.schedule_notes(group))
-    crossing = group.get("x_intercept_log10_steps"), group.get("x_intercept_log10_tokens")
-    found = GroupThreshold(group.arm, group.regime, group.kind, fit.distinguishable(group))
+    model, curve = fit.models.get(key), fit.curves.get(key)
+    notes = list(fit.schedule_notes(group))
+    threshold = GroupThreshold(group.arm, group.regime, group.kind, fit.distinguishable(group))
     if group.replaced:
-        return replace(found, notes=(REPLACED,))
+        return replace(threshold, notes=(REPLACED,))
     if fit.first.log and not group.injected:
         text = "No threshold: it needs the steps at which the facts were shown."
-        return replace(found, notes=(Notice("no-prediction", text),))
-    if found.distinguishable is False:
+        return replace(threshold, notes=(Notice("no-prediction", text),))
+    if threshold.distinguishable is False:
         what = "What one encounter adds" if fit.measure.jumps else "What it learned"
         return replace(
-            found,
+            threshold,
             notes=(Notice("no-gain", f"{what} cannot be told from noise, so it has no threshold."), *notes),
         )
-    found = replace(
-        found,
-        x_intercept_log10_steps=crossing[0],
-        x_intercept_log10_tokens=crossing[1],
+    threshold = replace(
+        threshold,
+        x_intercept_log10_steps=group.get("x_intercept_log10_steps"),
+        x_intercept_log10_tokens=group.get("x_intercept_log10_tokens"),
         only_likelier=key in fit.not_learned,
     )
     notes += fit.steadiness_notes(group)
-    if found.only_likelier:
+    if threshold.only_likelier:
         notes.append(
             Notice(
                 "only-likelier", "These answers only became likelier, so this is a threshold of familiarity."
@@ -262,27 +276,28 @@ def _group_threshold(
         unfit = "No prediction: it needs 2 facts with the same spacing, a gain, and 6 scored steps of their curve."
         if curve and not curve.shows_decay:
             unfit = "No prediction: the run ends too soon after the last encounter."
-        return replace(found, notes=(Notice("no-prediction", unfit), *notes))
+        return replace(threshold, notes=(Notice("no-prediction", unfit), *notes))
     counts = list(times) or [group.encounters or 1]
     draws = longest_interval(model, gain, max(counts), corpus_steps)
     longest = estimate(draws)
-    if corpus_steps:  # also where no interval is short enough, which gives 0
+    if corpus_steps:  # also where no spacing is short enough, which gives 0
         spacing = max(longest.value, 1)
         beyond = decades_beyond(model, spacing, corpus_steps / spacing)
     else:
         beyond = decades_beyond(model, longest.value, max(counts))
     notes += _model_notes(group, model, repeated=bool(corpus_steps) or max(counts) > 1)
     notes += _answer_notes(model, gain, longest, beyond)
-    cases = [
-        (interval, count)
-        for interval in intervals
-        for count in ([max(1, int(corpus_steps // interval))] if corpus_steps else counts)
-    ]
+    predictions = []
+    for interval in intervals:
+        if corpus_steps:
+            predictions.append(predict(model, interval, max(1, int(corpus_steps // interval))))
+        else:
+            predictions += [predict(model, interval, count) for count in counts]
     needed = Estimate()
     if corpus_steps:
         needed = estimate(np.where(draws > 0, np.floor(ratio(np.array(corpus_steps), draws) + 1e-6), np.inf))
     return replace(
-        found,
+        threshold,
         times=None if corpus_steps else max(counts),
         interval_steps=longest,
         interval_tokens=interval_in_tokens(longest, fit.first),
@@ -290,13 +305,14 @@ def _group_threshold(
         encounters_needed=needed,
         model={name: estimate(getattr(model, name)) for name in PARAMETERS}
         | {"peak_step": Estimate(model.peak_step), "misfit": Estimate(model.misfit)},
-        predictions=tuple(predict(model, *case) for case in cases),
+        predictions=tuple(predictions),
         notes=tuple(notes),
     )
 
 
 def _model_notes(group: Group, model: Accumulation, repeated: bool) -> Iterator[Notice]:
-    if (copies := (group.copies or 0) / (group.encounters or 1)) > 1:
+    copies = (group.copies or 0) / (group.encounters or 1)
+    if copies > 1:
         yield Notice(
             "copies", f"An encounter here is {copies:.3g} copies in one batch, and so is each predicted one."
         )
@@ -331,12 +347,12 @@ def _answer_notes(model: Accumulation, gain: float, longest: Estimate, beyond: f
         what = "gain" if model.floor is None else "level"
         yield Notice(
             "never-reached",
-            f"No interval reaches the {what}. Ask for a smaller --{what}, or more encounters.",
+            f"No spacing reaches the {what}. Ask for a smaller --{what}, or more encounters.",
         )
     elif math.isinf(longest.value):
-        yield Notice("always-reached", "The run shows too little forgetting to set a longest interval.")
+        yield Notice("always-reached", "The run shows too little forgetting to set a longest spacing.")
     elif beyond > 1:
         yield Notice(
             "extrapolated",
-            "The prediction runs over ten times as long as the data; its interval assumes the law of decay.",
+            "The prediction runs over ten times as long as the data; its confidence interval assumes the law of decay.",
         )

@@ -33,7 +33,7 @@ class ThresholdFit:
             if run.log is None or _shape(run) != _shape(self.first):
                 raise InputError(
                     f"{run.source} cannot be pooled with {self.first.source}: both must be per-step logs with the "
-                    "same arms, counts and intervals, and be analysed alike"
+                    "same arms, counts and spacings, and be analysed alike"
                 )
         if not self.measure.jumps:  # such thresholds do not rest on windows or decay fits
             runs = [
@@ -73,25 +73,30 @@ class ThresholdFit:
         models, keys = {}, [key for key in self.curves if key in self.gained]
         for key in track(keys, "Fitting thresholds") if len(self.first.arms) > MANY_ARMS else keys:
             scored = not self.measure.jumps or self.groups[key].get("effectivity").known
-            if scored and self.curves[key].shows_decay and (model := fit_accumulation(self.curves[key])):
+            if not scored or not self.curves[key].shows_decay:
+                continue
+            model = fit_accumulation(self.curves[key])
+            if model:
                 models[key] = model
         return models
 
     def schedule_notes(self, group: Group) -> Iterator[Notice]:
         """Where an arm's schedule does not suit the model."""
         prepared = self.first.prepared
-        for timing in prepared.timings if prepared else ():
-            if prepared is None or timing.arm.name != group.arm:
+        if prepared is None:
+            return
+        for timing in prepared.timings:
+            if timing.arm.name != group.arm:
                 continue
             yield from spacing_notes(timing)
+            if self.measure.jumps:
+                continue
             first, last = int(timing.at[:, 0].mean()), int(timing.of_final(timing.at).mean())
-            if not self.measure.jumps and crowding(prepared.log, first, last) > SPARSER * crowding(
-                prepared.log, last + 1
-            ):
+            if crowding(prepared.log, first, last) > SPARSER * crowding(prepared.log, last + 1):
                 yield Notice(
                     "quiet-tail",
                     "Far fewer passages were injected after its last encounter than before. That changes how "
-                    "fast knowledge is lost, so take predictions for long intervals as rough.",
+                    "fast knowledge is lost, so take predictions for long spacings as rough.",
                 )
 
     def steadiness_notes(self, group: Group) -> Iterator[Notice]:

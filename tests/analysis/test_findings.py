@@ -8,7 +8,9 @@ import pytest
 
 from analysis import Estimate, Settings, analyze, compare, find_thresholds
 from analysis.report.builders import comparison_report, run_report, threshold_report
+from analysis.report.verdicts import verdict_rows
 from analysis.report.wording import amounts, interval
+from analysis.stats.run import remeasure
 from fictional_knowledge import InputError
 from probes.log.notices import Notice
 from probes.log.types import EVAL_LOSS, Arm, Series
@@ -25,7 +27,7 @@ def analysed(log, **settings):
 
 
 def findings(log, **settings):
-    return run_report(analysed(log, **settings)).findings
+    return analysed(log, **settings).findings
 
 
 def only(sentences, words):
@@ -38,8 +40,12 @@ def numbers(sentence):
     return [float(value) for value, _, _ in re.findall(NUMBER, sentence)]
 
 
-def verdicts(log, **settings):
-    rows = run_report(analysed(log, **settings)).data["verdicts"]
+def verdicts(log):
+    return verdicts_of(analysed(log))
+
+
+def verdicts_of(result):
+    rows = verdict_rows(result.verdicts)
     return {
         row["arm"]: (row["measure"], row["learned"], row["kept"], row["forgetting"], row["likelier"])
         for row in rows
@@ -53,9 +59,14 @@ def quiz():
     return quiz_log(*(Planted(name, 16, gain=g, decay=d) for name, g, d in arms), noise=0.2, balanced=True)
 
 
+@pytest.fixture(scope="module")
+def quiz_result(quiz):
+    return analysed(with_replies(quiz, [0, 30, 60]))
+
+
 @pytest.mark.parametrize("measure", MEASURES)
-def test_verdicts_use_the_strictest_evidence_whatever_the_measure(quiz, measure):
-    assert verdicts(with_replies(quiz, [0, 30, 60]), measure=measure) == {
+def test_verdicts_use_the_strictest_evidence_whatever_the_measure(quiz_result, measure):
+    assert verdicts_of(remeasure(quiz_result, MEASURES[measure])) == {
         "stays": ("margin", True, True, False, True),
         "fades": ("margin", True, True, True, True),
         "gone": ("margin", True, False, True, True),
@@ -81,7 +92,8 @@ def test_the_grid_the_sentences_and_the_evidence_agree(quiz):
 
 
 @pytest.mark.parametrize("code", ["unseen-choices", "unbalanced-answers"])
-def test_a_warning_about_the_choices_hands_the_verdict_to_the_foils_or_withholds_it(quiz, code):
+def test_a_warning_about_the_choices_hands_the_verdict_to_the_foils_or_withholds_it(code):
+    quiz = quiz_log(Planted("stays", 16, gain=2, decay=0), last=30, noise=0.2, balanced=True)
     log = replace(quiz, warnings=(Notice(code, "A flaw.", [("control", "memorization")]),))
     assert verdicts(log)["stays"][:3] == ("specific", True, True) and only(findings(log), "with care")
     no_foils = replace(
@@ -141,6 +153,32 @@ def test_sixteen_copies_never_look_worse_than_one():
     assert "is more than 16." in only(run_report(replace(result, level=9)).findings, "copies")
     flat = [replace(arm, gain=1 / len(arm.steps)) for arm in arms]
     assert only(findings(planted_log(*flat, last=50, noise=0.05)), "more copies do not clearly help")
+
+
+def test_a_probability_gets_doses_and_a_comparison_but_no_threshold():
+    arms = [Planted(f"x{n}", steps=tuple(range(0, 2 * n, 2)), decay=0, peak=1) for n in (2, 4)]
+    result = analysed(quiz_log(*arms, last=30, noise=0.05), measure="specific_probability")
+    assert [series.level for series in result.doses] == [0.5]
+    assert "Thresholds" not in run_report(result).extras().sections
+    assert comparison_report(compare([result, result], ["a", "b"])).data["clear_differences"] == []
+    with pytest.raises(InputError, match="between 0 and 1"):
+        run_report(replace(result, level=2))
+    with pytest.raises(InputError, match="--measure specific"):
+        find_thresholds(result)
+
+
+def test_a_lone_arm_is_named_once_and_the_kind_probe_is_not_doubled():
+    log = planted_log(QUICK, last=40, noise=0.02, kinds=("memorization", "probe"))
+    text = " ".join(findings(log))
+    assert text.count("'quick'") == 1 and "probe probes" not in text and "'probe'" in text
+
+
+def test_an_arm_that_another_measure_decides_is_not_said_to_carry_over(quiz):
+    result = analysed(replace(quiz, choice_logprob=None, measures={"specific": quiz.measures["specific"]}))
+    first, second, *rest = result.verdicts
+    other = replace(second.evidence, measure=MEASURES["specific_probability"])
+    vars(result)["verdicts"] = (first, replace(second, evidence=other, shown=other), *rest)
+    assert "carried over" not in " ".join(result.findings) and "'fades'" in result.findings[1]
 
 
 def test_watched_facts_and_the_held_out_loss():
