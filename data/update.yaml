@@ -5,7 +5,7 @@ seed: 0
 model: {name: EleutherAI/pythia-14m, revision: step3000}
 facts: {path: update-facts.jsonl.gz}  # fact 64 + i replaces fact i
 corpus: {source: model}
-train: {steps: 320, batch_size: 4, seq_len: 80, lr: 5.0e-4, warm_moments: 16}
+train: {steps: 320, batch_size: 4, seq_len: 80, lr: 5.0e-4, warm_moments: 16, checkpoint_every: 320}
 schedule:  # at most four passages a step, so none stands behind another in its row
   # Steps 0 to 103. The second arm is never replaced, and shows what is forgotten anyway.
   - {name: old, regime: duplicate, facts: 0-15, every: 8, times: 12, stagger: 1}
