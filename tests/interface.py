@@ -1,62 +1,77 @@
-"""The commands' flags, the config keys and the exported names, as one flat list to compare between releases."""
+"""Looks for what a released manual showed. Each line of `fixtures/interface-*.txt` has one of three forms:
+
+factcurve analyze --measure            a flag
+run: train.lr                          a key of a run's or a study's config
+python: probes.read_log(_, span=)      a name, with any arguments: `_` by position, `span=` by keyword
+"""
 
 import dataclasses
-import importlib
+import importlib.util
 import inspect
+import pkgutil
 import typing
 
 import pydantic
 import typer
 
-PACKAGES = ("analysis", "fictional_knowledge", "injection", "probes", "injection.trainers.huggingface")
-CONFIGS = {"run": "injection.config.RunConfig"} | {
-    name: f"factcurve.studies.{name}.config.{name.title()}Config"
-    for name in ("memorize", "forgetting", "forecast", "select")
+from factcurve.cli import app
+
+CONFIGS = {
+    "run": "injection.config.RunConfig",
+    "memorize": "factcurve.studies.memorize.MemorizeConfig",
+    "forgetting": "factcurve.studies.forgetting.ForgettingConfig",
+    "forecast": "factcurve.studies.forecast.ForecastConfig",
+    "select": "factcurve.studies.select.SelectConfig",
 }
 
 
 def flags(command, path):
-    yield from (f"{path} {flag}" for own in command.params for flag in (*own.opts, *own.secondary_opts))
+    for parameter in command.params:
+        for flag in (*parameter.opts, *parameter.secondary_opts):
+            yield f"{path} {flag}"
     for name, inner in getattr(command, "commands", {}).items():
         yield from flags(inner, f"{path} {name}")
 
 
-def keys(kind, path):
+def keys(kind, prefix):
     if inspect.isclass(kind) and issubclass(kind, pydantic.BaseModel):
         for name, field in kind.model_fields.items():
-            yield f"{path}.{name}"
-            yield from keys(field.annotation, f"{path}.{name}")
+            yield prefix + name
+            yield from keys(field.annotation, f"{prefix}{name}.")
     for inner in typing.get_args(kind):
-        yield from keys(inner, path)
+        yield from keys(inner, prefix)
 
 
-def parameters(function, path):
-    for place, own in enumerate(inspect.signature(function).parameters.values()):
-        yield f"{path}({own.name}" + (f" at {place})" if own.kind == own.POSITIONAL_OR_KEYWORD else ")")
+def has_name(usage):
+    path, _, arguments = usage.removesuffix(")").partition("(")
+    if ".olmo_core." in path and not importlib.util.find_spec("olmo_core"):
+        return True  # it cannot be imported without its extra
+    home, _, name = path.rpartition(".")
+    owner = pkgutil.resolve_name(home)
+    if not hasattr(owner, name):
+        return inspect.isclass(owner) and name in instance_attributes(owner)
+    if arguments:
+        words = arguments.split(", ")
+        keywords = {word.removesuffix("="): None for word in words if word != "_"}
+        try:
+            inspect.signature(getattr(owner, name)).bind(*[None] * words.count("_"), **keywords)
+        except TypeError:
+            return False
+    return True
 
 
-def members(item, path):
-    yield path
-    if inspect.ismodule(item) or (inspect.isclass(item) and issubclass(item, Exception)):
-        return
-    yield from parameters(item, path)
-    for name in dir(item) if inspect.isclass(item) else ():
-        if not name.startswith("_"):
-            member = getattr(item, name)
-            yield from members(member, f"{path}.{name}") if inspect.isfunction(member) else [f"{path}.{name}"]
-    yield from (
-        f"{path}.{f.name}" for f in (dataclasses.fields(item) if dataclasses.is_dataclass(item) else ())
-    )
+def instance_attributes(kind):
+    if dataclasses.is_dataclass(kind):
+        return [field.name for field in dataclasses.fields(kind)]
+    return kind.__init__.__code__.co_names  # these include every `self.NAME` that it sets
 
 
-def interface():
-    from factcurve.cli import app
-
-    found = set(flags(typer.main.get_command(app), "factcurve"))
+def missing(lines):
+    """Return the lines that no longer hold."""
+    present = set(flags(typer.main.get_command(app), "factcurve"))
     for name, home in CONFIGS.items():
-        module, _, kind = home.rpartition(".")
-        found.update(keys(getattr(importlib.import_module(module), kind), f"{name} key "))
-    for package in map(importlib.import_module, PACKAGES):
-        for name in package.__all__:
-            found.update(members(getattr(package, name), f"{package.__name__}.{name}"))
-    return found
+        present.update(keys(pkgutil.resolve_name(home), f"{name}: "))
+    for line in lines:
+        if line.startswith("python: ") and has_name(line.removeprefix("python: ")):
+            present.add(line)
+    return [line for line in lines if line not in present]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.interface import interface
+from tests.interface import missing
 
 ROOT = Path(__file__).parents[1]
 MAY_IMPORT = {
@@ -80,5 +80,17 @@ def test_the_wheel_holds_every_source_and_data_file(tmp_path):
 @pytest.mark.parametrize(
     "released", sorted((ROOT / "tests/fixtures").glob("interface-*.txt")), ids=lambda p: p.stem
 )
-def test_every_released_flag_key_and_name_is_still_there(released):
-    assert not set(released.read_text(encoding="utf-8").splitlines()) - interface()
+def test_every_flag_key_and_name_of_a_released_manual_is_still_there(released):
+    assert missing(released.read_text(encoding="utf-8").splitlines()) == []
+
+
+def test_a_lost_flag_key_or_name_would_be_found():
+    lost = [
+        "factcurve analyze --gone",
+        "run: train.gone",
+        "python: probes.gone",
+        "python: probes.ProbeLog.gone",
+        "python: probes.read_log(_, gone=)",
+        "python: fictional_knowledge.check_facts(_, _)",
+    ]
+    assert missing(lost) == lost

@@ -1,5 +1,6 @@
 """Every `factcurve` command and Python example in the README and the manual, run as printed, at a small size."""
 
+import json
 import re
 import shlex
 import shutil
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import transformers
+import yaml
 from matplotlib.figure import Figure
 
 from factcurve.recipes import OUTSIDE_FILES, copy_recipes
@@ -17,7 +19,7 @@ from tests.fictional_knowledge.chat_server import serving
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # Installing, building and benchmarks are not the product. The launchers run in test_deepspeed.py.
 OTHER_PROGRAMS = ("pip", "python", "make", ".ci/run", "export", "torchrun", "deepspeed")
-OWN_TESTS = {"trainers.md", "hooks.md"}  # in test_own_loop.py
+OWN_TESTS = {"trainers.md", "own-loop.md"}  # in test_own_loop.py
 FEW_REQUESTS = ("--probes", "2", "--paraphrases", "2")
 
 
@@ -36,13 +38,17 @@ def commands(text):
 
 
 def examples(page):
-    for language, text in () if page.name in OWN_TESTS else blocks(page):
-        if language == "python":
-            yield text
-        for words in commands(text) if language == "sh" else ():
-            assert words[0] in ("factcurve", *OTHER_PROGRAMS), words
-            if words[0] == "factcurve":
-                yield words[1:]
+    """Yield each Python block, each YAML block that names its file, and the words of each command."""
+    if page.name in OWN_TESTS:
+        return
+    for language, text in blocks(page):
+        if language == "python" or (language == "yaml" and re.match(r"# \S+\.yaml\n", text)):
+            yield language, text
+        elif language == "sh":
+            for words in commands(text):
+                assert words[0] in ("factcurve", *OTHER_PROGRAMS), words
+                if words[0] == "factcurve":
+                    yield language, words[1:]
 
 
 @pytest.fixture(scope="module")
@@ -78,18 +84,46 @@ def test_the_examples_run(page, prepared, tmp_path, monkeypatch, cli):
     monkeypatch.chdir(prepared)
     try:
         with serving(monkeypatch):
-            for example in examples(page):
-                run_python(example) if isinstance(example, str) else run_command(example, cli)
+            names = {}  # a page's Python blocks go on from each other
+            for language, example in examples(page):
+                if language == "python":
+                    run_python(example, names)
+                elif language == "yaml":
+                    edit_config(example)
+                else:
+                    run_command(example, cli)
     finally:
         monkeypatch.chdir(tmp_path)
         shutil.rmtree(prepared)
         shutil.move(tmp_path / "untouched", prepared)
 
 
-def run_python(code):
-    name = "EleutherAI/pythia-14m"
-    model = transformers.AutoModelForCausalLM.from_pretrained(name)
-    exec(code, {"model": model, "tokenizer": transformers.AutoTokenizer.from_pretrained(name)})
+def test_the_notebook_runs(prepared, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    notebook = json.loads((ROOT / "data/tutorial.ipynb").read_text(encoding="utf-8"))
+    names = {}
+    for cell in notebook["cells"]:
+        if cell["cell_type"] == "code":
+            assert not cell["outputs"]
+            exec("".join(line for line in cell["source"] if not line.startswith("%")), names)
+    result = names["result"]
+    assert result.group("duplicate", "memorization").final_gain.known
+    assert result._repr_html_().count("<li>") == len(result.findings) > 0
+    assert Path("margin.pdf").is_file() and result.methods in capsys.readouterr().out
+
+
+def run_python(code, names):
+    if not names:
+        name = "EleutherAI/pythia-14m"
+        names["model"] = transformers.AutoModelForCausalLM.from_pretrained(name)
+        names["tokenizer"] = transformers.AutoTokenizer.from_pretrained(name)
+    exec(code, names)
+
+
+def edit_config(text):
+    """Put a block's sections into the file that its first line names, as a reader would."""
+    path = Path(text.splitlines()[0].removeprefix("# "))
+    path.write_text(yaml.safe_dump(yaml.safe_load(path.read_text()) | yaml.safe_load(text)))
 
 
 def run_command(words, cli):
@@ -119,3 +153,9 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_the_index_lists_every_guide_and_reference_page():
+    index = (ROOT / "docs/README.md").read_text(encoding="utf-8")
+    for page in (*ROOT.glob("docs/guides/*.md"), *ROOT.glob("docs/reference/*.md")):
+        assert f"({page.parent.name}/{page.name})" in index

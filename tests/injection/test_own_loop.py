@@ -1,7 +1,6 @@
-"""The examples in docs/hooks.md and docs/trainers.md, run as they are printed."""
+"""The examples in docs/guides/own-loop.md and trainers.md, run as they are printed."""
 
 import re
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +13,8 @@ from probes import read_log
 from tests.injection.trainer_cases import passage_ids, read
 from tests.tiny import tiny_model, tiny_tokenizer, write_run
 
-DOCS = Path(__file__).parents[2] / "docs"
-PAGE = (DOCS / "hooks.md").read_text(encoding="utf-8")
+GUIDES = Path(__file__).parents[2] / "docs/guides"
+PAGE = (GUIDES / "own-loop.md").read_text(encoding="utf-8")
 PLAIN, TRANSFORMERS, OLMO_CORE = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 
 
@@ -27,7 +26,7 @@ def names(tmp_path, monkeypatch):
     return names
 
 
-def test_the_plain_loop_trains_as_a_loop_without_factcurve_does(names, cli):
+def test_the_plain_loop_trains_as_a_loop_without_factcurve_does(names):
     rows, model = names["rows"].clone(), tiny_model().train()
     for step, facts in {1: (0, 1), 2: (2, 3), 4: (0, 1)}.items():
         for row, fact in enumerate(facts, 4 * step):
@@ -42,8 +41,7 @@ def test_the_plain_loop_trains_as_a_loop_without_factcurve_does(names, cli):
         optimizer.zero_grad()
     torch.testing.assert_close(names["model"].state_dict(), model.state_dict(), rtol=0, atol=0)
     np.testing.assert_allclose(read("runs/own/log.h5", "train/loss"), losses)
-    command = shlex.split(re.search(r"`factcurve (analyze runs.*?)`", PAGE)[1])
-    assert {"duplicate", "once"} <= {group["regime"] for group in cli(*command, "--json").json["groups"]}
+    assert {"duplicate", "once"} <= {group.regime for group in names["result"].groups}
 
 
 @pytest.mark.filterwarnings("ignore:'pin_memory'")
@@ -72,7 +70,7 @@ def test_the_page_on_other_trainers(tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
     names = {"tokenizer": tiny_tokenizer()}
-    page = (DOCS / "trainers.md").read_text(encoding="utf-8")
+    page = (GUIDES / "trainers.md").read_text(encoding="utf-8")
     for language, text in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
         if language == "yaml":
             Path("arms.yaml").write_text(text)
