@@ -39,6 +39,20 @@ SMALL_RECIPES = {  # those that keep their own clock
         *(f"schedule.{arm}.within=[0,35]" for arm in range(3)),
         "train={steps: 36, batch_size: 4, seq_len: 64, lr: 1.0e-2, warm_moments: 1}",
     ],
+    "relearn.yaml": [
+        *(f"schedule.{arm}.facts={2 * arm}-{2 * arm + 1}" for arm in range(4)),
+        "corpus={path: text.txt, repeat: true}",
+        "train.batch_size=2",
+        "train.warm_moments=1",
+    ],
+    "chat.yaml": [
+        *(f"schedule.{arm}.facts={2 * arm}-{2 * arm + 1}" for arm in range(3)),
+        "corpus.repeat=true",
+        "probe.facts=scheduled",
+        "train.batch_size=2",
+        "train.seq_len=128",
+    ],
+    "chat-tune.yaml": [],
     "memorize.yaml": [
         "stages=[{data: {source: key-value, count: 4}, epochs: 1}, {data: {source: facts, count: 4}, epochs: 1}]",
         "methods.1.stages.2.data={source: dates, count: 4, held_out: 4}",
@@ -92,11 +106,16 @@ def fill_hub_cache(cache):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=trainer._tokenizer, eos_token=EOS, pad_token=EOS
     )
+    tokenizer.chat_template = (
+        "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}{{ eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
     sizes = {"vocab_size": VOCABULARY, "max_position_embeddings": 1024, "initializer_range": 0.02}
     models = {
         f"EleutherAI/pythia-{size}": tiny_model(hidden_size=width, num_hidden_layers=1, **sizes)
         for size, width in (("14m", 16), ("31m", 32), ("70m", 48))
     }
+    models["HuggingFaceTB/SmolLM2-135M-Instruct"] = models["EleutherAI/pythia-14m"]
     encoder = transformers.BertConfig(
         hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16, **sizes
     )
@@ -139,12 +158,12 @@ def _answering_model(tokenizer):
 
 def small_run(config):
     """The same arms with two facts each, on a shorter clock."""
-    intervals = sorted({arm["every"] for arm in config["schedule"] if "every" in arm})
+    spacings = sorted({arm["every"] for arm in config["schedule"] if "every" in arm})
     for number, arm in enumerate(config["schedule"]):
         arm["facts"] = parse_fact_numbers(arm["facts"])[:2]
         arm |= {} if arm["regime"] == "control" else {"start": number, "stagger": 0}
         arm |= (
-            {"every": 2 + intervals.index(arm["every"]), "times": min(arm["times"], 3)}
+            {"every": 2 + spacings.index(arm["every"]), "times": min(arm["times"], 3)}
             if "every" in arm
             else {}
         )
