@@ -1,5 +1,5 @@
 # The schedule of Chang et al. 2024 (arXiv 2406.11813) on OLMo-1B, to compare with OLMo-7B at about 500B tokens.
-# docs/olmo.md says what to download.
+# docs/guides/olmo.md says what to download.
 out: runs/olmo-1b-step117850
 model: {name: checkpoints/olmo-1b/step117850-unsharded}  # gives the tokenizer, AdamW and the learning rate
 facts: {path: kaist-ai/fictional-knowledge}

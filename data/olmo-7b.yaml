@@ -1,5 +1,5 @@
 # The main experiment of Chang et al. 2024 (arXiv 2406.11813), on OLMo-7B after 500B tokens.
-# docs/olmo.md says what to download, and gives the settings for the other two checkpoints.
+# docs/guides/olmo.md says what to download, and gives the settings for the other two checkpoints.
 out: runs/olmo-7b-step113000
 model: {name: checkpoints/olmo-7b/step113000-unsharded}  # gives the tokenizer, AdamW's settings and its moments
 facts: {path: kaist-ai/fictional-knowledge}

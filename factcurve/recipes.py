@@ -24,7 +24,7 @@ def _on_github(repository: str, commit: str, path: str, sha256: str) -> OutsideF
     return OutsideFile(f"https://raw.githubusercontent.com/{repository}/{commit}/{path}", sha256)
 
 
-# By the name that recipes use. docs/recipes.md gives the licences.
+# By the name that recipes use. docs/reference/recipes.md gives the licences.
 OUTSIDE_FILES = {
     "fictional_knowledge_paraphrased_all.json": _on_github(
         "jyk13579/OLMo",

@@ -222,7 +222,7 @@ def read_settings(path: Path, overrides: Sequence[str] = ()) -> dict:
     """Return a YAML file's values with the overrides applied, not yet validated."""
     values = read_yaml(path)
     if not isinstance(values, dict):
-        raise InputError(f"{path} should hold `key: value` pairs; see docs/config.md")
+        raise InputError(f"{path} should hold `key: value` pairs; see docs/reference/config.md")
     lowered = {str(key).strip().lower(): value for key, value in values.items()}
     if len(lowered) < len(values):
         keys = [str(key).strip().lower() for key in values]

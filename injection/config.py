@@ -1,4 +1,4 @@
-"""The settings of a run. docs/config.md describes each key."""
+"""The settings of a run. docs/reference/config.md describes each key."""
 
 import math
 import tempfile

@@ -12,7 +12,7 @@ WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _CONVERT = "Convert it to transformers' format"
 _OLMO_CORE = (
     f"a checkpoint of OLMo-core. {_CONVERT} with OLMo-core's src/examples/huggingface/convert_checkpoint_to_hf.py "
-    "and `--dtype float32`, or inject facts in its own trainer; see docs/olmo.md"
+    "and `--dtype float32`, or inject facts in its own trainer; see docs/guides/olmo.md"
 )
 _DEEPSPEED = f"a checkpoint of DeepSpeed or GPT-NeoX. {_CONVERT} with its trainer's own script"
 # What a file shows a folder to be, where that has no transformers config. The first match counts.

@@ -48,7 +48,7 @@ def _cause(error: Exception, what: str, folder: Path) -> str:
     if "trust_remote_code" in said:
         return (
             "it needs Python code of its own, which factcurve never runs. Use a release in transformers' own "
-            "format, or load it yourself and give it to ProbeLogger; see docs/trainers.md."
+            "format, or load it yourself and give it to ProbeLogger; see docs/guides/trainers.md."
         )
     if what == "tokenizer" and folder.is_dir() and not has_tokenizer(folder):
         return "the folder holds no tokenizer. Name one with `model.tokenizer`."

@@ -178,7 +178,7 @@ def _check_architecture(model: Model, path: Path) -> None:
     if problems:
         raise InputError(
             f"{path}: transformers' {family} would compute another function: {'; '.join(problems)}. "
-            "Use Splicer and ProbeLogger in the model's own trainer instead; see docs/trainers.md."
+            "Use Splicer and ProbeLogger in the model's own trainer instead; see docs/guides/trainers.md."
         )
 
 

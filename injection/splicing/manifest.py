@@ -1,4 +1,4 @@
-"""The manifest: all that a trace needs to know of spliced rows. docs/trainers.md lists its keys."""
+"""The manifest: all that a trace needs to know of spliced rows. docs/guides/trainers.md lists its keys."""
 
 from pathlib import Path
 from typing import Any

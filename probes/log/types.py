@@ -89,7 +89,7 @@ class ProbeLog:
     reduce: Reduce = "mean"
     passages: tuple[str, ...] = ()  # by fact number; empty where the log has no text
     train: dict[str, np.ndarray] = field(default_factory=dict)  # step, loss, background_loss, lr, grad_norm
-    meta: dict[str, Any] = field(default_factory=dict)  # see docs/log-format.md
+    meta: dict[str, Any] = field(default_factory=dict)  # see docs/reference/formats.md
     warnings: tuple[Notice, ...] = ()
     measurements: dict[str, Series] = field(default_factory=dict)
     # By target token, where the log has them: probe i owns the columns offsets[i]:offsets[i + 1].

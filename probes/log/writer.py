@@ -1,4 +1,4 @@
-"""Writing the probe log. docs/log-format.md describes the datasets."""
+"""Writing the probe log. docs/reference/formats.md describes the datasets."""
 
 import json
 import os

@@ -174,7 +174,7 @@ def test_a_late_stage_cuts_no_other_fit_short_and_the_papers_range_stays():
 
 
 def test_coverage_of_the_lead_the_crossover_the_cost_and_a_span():
-    """docs/analysis.md gives the figures of 300 such logs."""
+    """docs/methods.md gives the figures of 300 such logs."""
     assert all(share >= 0.8 for share in coverage(10).values())
 
 

@@ -107,7 +107,7 @@ def test_the_manual_names_every_config_key():
                 if isinstance(kind, type) and issubclass(kind, ConfigSection):
                     yield from keys(kind)
 
-    page = (ROOT / "docs/config.md").read_text()
+    page = (ROOT / "docs/reference/config.md").read_text()
     assert [key for key in keys(RunConfig) if not re.search(rf"[`.]{key}[`.]", page)] == []
 
 

@@ -103,7 +103,7 @@ def test_a_link_to_a_file_that_is_away_is_kept(server, tmp_path, cli):
 
 
 def test_the_manual_gives_each_pinned_address():
-    page = (ROOT / "docs/recipes.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/recipes.md").read_text(encoding="utf-8")
     listed = dict(re.findall(r"^\| \[`(.+?)`\]\((https:.+?)\)", page, re.MULTILINE))
     assert listed == {name: file.url for name, file in OUTSIDE_FILES.items()}
     assert all(re.search("/[0-9a-f]{40}/", url) for url in listed.values())

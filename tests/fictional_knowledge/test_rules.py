@@ -93,7 +93,7 @@ def test_sentences_and_names():
 def test_the_published_flaws_are_found(outside_data):
     facts = load_facts(outside_data / "fictional-knowledge/fictional_knowledge_paraphrased.json")
     counts = Counter(problem.problem for problem in check_facts(facts))
-    page = (Path(__file__).parents[2] / "docs/facts.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/facts.md").read_text(encoding="utf-8")
     table = re.findall(r"^\| ([a-z ]+) \| .+ \| (\d+) \|$", page, re.M)
     assert counts == Counter({problem: int(count) for problem, count in table})
 
