@@ -22,7 +22,7 @@ from analysis.report.wording import GLOSSARY, Scale
 from analysis.stats import curves
 from analysis.stats.comparison import Comparison
 from analysis.stats.run import Analysis
-from analysis.threshold.answers import Thresholds, find_thresholds, for_knowledge, has_threshold_model
+from analysis.threshold.answers import Thresholds, find_thresholds, for_knowledge
 from probes.measures import MEASURES
 
 _COMPARISON_PAGE = "comparison.html"
@@ -56,9 +56,7 @@ def _unsaid(sentences: Iterable[str], said: Sequence[str]) -> list[str]:
 
 def _default_thresholds(result: Analysis) -> Thresholds | None:
     """Those that a run's page shows unasked."""
-    if result.settings.between or len(result.arms) > MANY_ARMS:
-        return None
-    if result.measure.is_share or not has_threshold_model(result.measure):
+    if result.settings.between or result.measure.is_share or len(result.arms) > MANY_ARMS:
         return None
     if not any(group.injected for group in result.groups):
         return None

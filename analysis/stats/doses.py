@@ -133,11 +133,10 @@ def find_doses(
     seeds: Sequence[PreparedLog], groups: Sequence[Group], measure: Measure, goal: float | None = None
 ) -> tuple[DoseSeries, ...]:
     """Fit each dose series of one log, or of pooled ones. `goal` is a level for a share, and otherwise a gain."""
-    highest = measure.ceiling if measure.ceiling > 0 else math.inf
-    if goal is not None and not 0 < goal < highest:
-        wanted = "an accuracy" if measure.is_share else "a gain"
-        limits = "between 0 and 1" if math.isfinite(highest) else "above 0"
-        raise InputError(f"the level must be {wanted} {limits}, not {goal:g}")
+    ceiling = 1 if measure.is_share else math.inf
+    if goal is not None and not 0 < goal < ceiling:
+        wanted = "an accuracy between 0 and 1" if measure.is_share else "a gain above 0"
+        raise InputError(f"the level must be {wanted}, not {goal:g}")
     statistic = "end" if measure.is_share else final_statistic(groups)
     all_series = []
     for arms in dose_groups(seeds[0], groups, statistic):
@@ -153,7 +152,7 @@ def find_doses(
                 points.append(DosePoint("controls", 0, average(ends) if len(ends) > 1 else ends[0]))
         points.sort(key=lambda point: point.copies)
         sought = goal or _default_goal(first)
-        grid, fitted, needed = _fit(points, measure.ceiling if measure.is_share else math.inf, sought)
+        grid, fitted, needed = _fit(points, ceiling, sought)
         series = DoseSeries(
             regime=first.regime,
             kind=first.kind,
@@ -171,8 +170,8 @@ def find_doses(
 
 
 def _default_goal(group: Group) -> float:
-    """In nats it is a doubling. For a share or a probability it is halfway from chance, or from 0, to 1."""
-    if group.measure.ceiling == 1:
+    """In nats it is a doubling. For a share it is halfway from chance, or from 0, to 1."""
+    if group.measure.is_share:
         return (1 + float(np.nan_to_num(group.chance))) / 2
     return math.log(2)
 

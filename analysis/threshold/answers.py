@@ -81,11 +81,6 @@ class Thresholds:
         )
 
 
-def has_threshold_model(measure: Measure) -> bool:
-    """The model of accumulation has one form for a gain in nats, and one for a share."""
-    return measure.is_share or measure.unit == "nats"
-
-
 def for_knowledge(result: Analysis) -> Analysis:
     """A threshold in log probability is mostly one of familiarity, so use the foils where the log has them."""
     has_foils = result.prepared is not None and SPECIFIC in result.prepared.scores
@@ -186,11 +181,6 @@ def _differences(result: Analysis, other: Analysis) -> list[Notice]:
 
 def check_goal(measure: Measure, gain: float, level: float | None) -> float:
     """Return the value that counts as learned."""
-    if not has_threshold_model(measure):
-        raise InputError(
-            f"a threshold is for a gain in nats or for a share, and the {measure.label} is neither. "
-            f"Use --measure {SPECIFIC.name}."
-        )
     if measure.is_share:
         if gain != DOUBLING:
             raise InputError("a threshold in accuracy is for a level, not a gain. Give --level, such as 0.5.")

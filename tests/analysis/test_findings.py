@@ -155,18 +155,6 @@ def test_sixteen_copies_never_look_worse_than_one():
     assert only(findings(planted_log(*flat, last=50, noise=0.05)), "more copies do not clearly help")
 
 
-def test_a_probability_gets_doses_and_a_comparison_but_no_threshold():
-    arms = [Planted(f"x{n}", steps=tuple(range(0, 2 * n, 2)), decay=0, peak=1) for n in (2, 4)]
-    result = analysed(quiz_log(*arms, last=30, noise=0.05), measure="specific_probability")
-    assert [series.level for series in result.doses] == [0.5]
-    assert "Thresholds" not in run_report(result).extras().sections
-    assert comparison_report(compare([result, result], ["a", "b"])).data["clear_differences"] == []
-    with pytest.raises(InputError, match="between 0 and 1"):
-        run_report(replace(result, level=2))
-    with pytest.raises(InputError, match="--measure specific"):
-        find_thresholds(result)
-
-
 def test_a_lone_arm_is_named_once_and_the_kind_probe_is_not_doubled():
     log = planted_log(QUICK, last=40, noise=0.02, kinds=("memorization", "probe"))
     text = " ".join(findings(log))
@@ -176,7 +164,7 @@ def test_a_lone_arm_is_named_once_and_the_kind_probe_is_not_doubled():
 def test_an_arm_that_another_measure_decides_is_not_said_to_carry_over(quiz):
     result = analysed(replace(quiz, choice_logprob=None, measures={"specific": quiz.measures["specific"]}))
     first, second, *rest = result.verdicts
-    other = replace(second.evidence, measure=MEASURES["specific_probability"])
+    other = replace(second.evidence, measure=MEASURES["margin"])
     vars(result)["verdicts"] = (first, replace(second, evidence=other, shown=other), *rest)
     assert "carried over" not in " ".join(result.findings) and "'fades'" in result.findings[1]
 
