@@ -43,6 +43,10 @@ def pool_estimates(estimates: Sequence[Estimate], rng: np.random.Generator) -> E
         return Estimate(mean.value)
     table = np.array([item.draws for item in estimates])  # (seeds, draws)
     moves = table[:, 1:] - table[:, :1]
+    if np.ptp(table) == 0:
+        # A share of 0 or 1 is the same in every resample. The seeds' own Wilson intervals still bound it.
+        low, high = np.mean([(item.low, item.high) for item in estimates], 0)
+        return Estimate(mean.value, float(low), float(high), mean.draws)
     # The variance between seeds that the facts' noise explains. A normal's IQR is 1.349 standard deviations.
     quartiles = np.nanpercentile(moves - moves.mean(0), [25, 75], axis=1)
     explained = (((quartiles[1] - quartiles[0]) / 1.349) ** 2).sum() / (seeds - 1)
@@ -126,8 +130,9 @@ class Pool:
             return first
         means = {name: self.mean([group.get(name) for group in same]) for name in AVERAGED}
         if first.measure.is_share:
-            for name in ("start", "end", "peak"):
-                means[name] = replace(means[name], low=max(means[name].low, 0), high=min(means[name].high, 1))
+            for name, lowest in (("start", 0), ("end", 0), ("peak", 0), ("change", -1)):
+                mean = means[name]
+                means[name] = replace(mean, low=max(mean.low, lowest), high=min(mean.high, 1))
         for prefix in ("", "corrected_"):  # an x-intercept follows from the pooled line, and is no mean
             crossing = x_intercept(means[f"{prefix}intercept"], means[f"{prefix}decay_constant"])
             if means["corrected_effectivity"].positive is False:

@@ -288,3 +288,12 @@ def test_familiarity_earns_no_verdict_where_each_input_already_suits_its_answer(
     )
     (verdict,) = analyze(log).verdicts
     assert verdict.likelier and verdict.learned is False
+
+
+def test_a_share_of_one_in_every_seed_keeps_a_confidence_interval():
+    arm = Planted("known", gain=50, decay=0, peak=1)
+    runs = [measured(quiz_log(arm, last=20, seed=seed), "accuracy") for seed in range(3)]
+    pooled = compare(runs, ["all"] * 3).groups["all"][0].get("end")
+    # Wilson's interval for 8 of 8 facts, with Student's t.
+    pull = stats.t.ppf(0.975, 7) ** 2 / 8
+    assert (pooled.value, pooled.high) == (1, 1) and pooled.low == pytest.approx(1 / (1 + pull))
