@@ -4,7 +4,7 @@ VENV ?= .venv
 OLMO_VENV ?= .venv-olmo
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint test-env
+.PHONY: demo test test-quick lint test-env
 
 demo: $(VENV)/.core
 	$(BIN)/factcurve demo
@@ -13,6 +13,9 @@ demo: $(VENV)/.core
 test: test-env
 	OMP_NUM_THREADS=1 FACTCURVE_OLMO_PYTHON=$(abspath $(OLMO_VENV))/bin/python \
 		$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+test-quick: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

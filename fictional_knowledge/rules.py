@@ -1,7 +1,7 @@
 """The rules that a dataset should keep. The generators and `facts check` share them."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import lru_cache
@@ -77,8 +77,8 @@ class UsedPassages:
                 yield "shared name", f"the name '{name}' is already used by fact {owner}"
 
 
-def check_facts(facts: Sequence[Fact]) -> list[Problem]:
-    """Return every flaw in the facts, in file order. None of them stops a run."""
+def check_facts(facts: Sequence[Fact], only: Container[int] | None = None) -> list[Problem]:
+    """Return every flaw in the facts, or in those whose numbers are in `only`. None of them stops a run."""
     problems = []
     # A name that is offered as a choice is a value of a shared pool.
     choices = {choice.strip() for probe in list_probes(facts) for choice in probe.choices}
@@ -86,6 +86,8 @@ def check_facts(facts: Sequence[Fact]) -> list[Problem]:
     used = UsedPassages([fact.passage for fact in facts], pooled)
     versions = version_sets({number: fact.replaces for number, fact in enumerate(facts)})
     for number, fact in enumerate(facts):
+        if only is not None and number not in only:
+            continue
         if fact.passage:
             flaws = [*passage_flaws(fact.passage), *used.flaws(fact.passage, versions[number])]
             used.add(fact.passage, number)

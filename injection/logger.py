@@ -22,7 +22,6 @@ from fictional_knowledge.schema import facts_hash, list_probes
 from injection.config import RepliesConfig
 from injection.migration import migrated_identity
 from injection.pretrained import tokenizer_hash
-from injection.resuming import check_arm_names
 from injection.schedule import schedule_meta
 from injection.splicer import FILE_ORDER, Splicer
 from injection.trackers import Trackers
@@ -31,7 +30,7 @@ from probes.answers import unanswerable_warning
 from probes.design_checks import choice_warnings, file_order_warning
 from probes.log.notices import Notice, notices_meta
 from probes.log.store import StoredLog
-from probes.log.types import Injection
+from probes.log.types import Arm, Injection
 from probes.log.writer import LogWriter
 from probes.measurement import Measurement
 from probes.recorder import TRAIN_COLUMNS, Recorder
@@ -342,7 +341,10 @@ def package_versions() -> dict[str, str]:
 def log_identity(splicer: Splicer, **scoring: Any) -> dict[str, Any]:
     """Return what must stay the same for two stretches of one log to belong together."""
     only, foils = scoring.get("only"), scoring.get("foils")
-    return ({} if foils is None else {"probe.foils": foils}) | {
+    scored = "all"
+    if only is not None and len(set(only)) < len(splicer.facts):
+        scored = json_hash(sorted(only))
+    identity = {
         "facts": facts_hash(splicer.facts),
         "tokenizer": tokenizer_hash(splicer.tokenizer),
         "schedule": splicer.fingerprint,
@@ -350,18 +352,25 @@ def log_identity(splicer: Splicer, **scoring: Any) -> dict[str, Any]:
         "passage.places": splicer.places,
         "train.batch_size": splicer.batch_size,
         "train.seq_len": splicer.seq_len,
-        "probe.facts": "all"
-        if only is None or len(set(only)) == len(splicer.facts)
-        else json_hash(sorted(only)),
+        "probe.facts": scored,
         "probe.start_token": start_ids(splicer.tokenizer, scoring.get("start_token")),
         "probe.joint": scoring.get("joint", "auto"),
         "probe.sentences": bool(scoring.get("sentences")),
         "probe.passages": bool(scoring.get("passages")),
         "probe.top_k": scoring.get("top_k", 0),
     }
+    if foils is not None:
+        identity["probe.foils"] = foils
+    return identity
 
 
 def check_identity(log: StoredLog, identity: Mapping[str, Any]) -> None:
     if "identity" not in log.meta:
         raise InputError(f"{log.path} was not written by a training run, so none can continue it")
     check_unchanged(log.path, "run", migrated_identity(log.meta), identity)
+
+
+def check_arm_names(log: StoredLog, arms: Sequence[Arm]) -> None:
+    began = {"the arms' names": [arm.name for arm in log.arms]}
+    now = {"the arms' names": [arm.name for arm in arms]}
+    check_unchanged(log.path, "run", began, now)

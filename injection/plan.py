@@ -219,7 +219,7 @@ def _precision_warning(config: RunConfig) -> Notice | None:
 
 def _design_warnings(config: RunConfig, splicer: Splicer, scored: set[int]) -> list[str]:
     warnings: list[str] = []
-    flaws = sum(problem.fact in scored for problem in check_facts(splicer.facts))
+    flaws = len(check_facts(splicer.facts, scored))
     if flaws:
         text = f"The scored facts have {flaws} flaws; `factcurve facts check` lists them."
         warnings.append(Notice("flawed-facts", text))

@@ -5,7 +5,7 @@ goes on only if its own identity agrees. A new branch answers to the part of its
 """
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,7 +15,6 @@ from injection.config import RunConfig
 from injection.folder import CHECKPOINTS, CONFIG, LOG, REPORT, checkpoint_steps, earlier_folder, stored_meta
 from injection.migration import KEPT_SETTINGS
 from probes.log.store import StoredLog
-from probes.log.types import Arm
 
 if TYPE_CHECKING:
     from injection.plan import Plan
@@ -111,6 +110,8 @@ def check_folder(out: Path) -> None:
 
 def check_may_go_on(plan: "Plan", identity: Mapping[str, Any]) -> None:
     """Refuse to go on with this folder's log, or with that of a new branch's parent, if `identity` does not fit."""
+    from injection.logger import check_arm_names  # only now, as it brings in torch
+
     folder = earlier_folder(plan.config)
     meta = stored_meta(folder)
     if not meta:
@@ -126,12 +127,6 @@ def check_may_go_on(plan: "Plan", identity: Mapping[str, Any]) -> None:
     check_unchanged(folder / LOG, "run", meta["identity"], identity)
     with StoredLog(folder / LOG) as log:
         check_arm_names(log, plan.splicer.arms)
-
-
-def check_arm_names(log: StoredLog, arms: Sequence[Arm]) -> None:
-    began = {"the arms' names": [arm.name for arm in log.arms]}
-    now = {"the arms' names": [arm.name for arm in arms]}
-    check_unchanged(log.path, "run", began, now)
 
 
 def find_position(config: RunConfig) -> Position:

@@ -10,6 +10,8 @@ import pytest
 
 from tests.interface import missing
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 MAY_IMPORT = {
     "factcurve_core": set(),

@@ -17,6 +17,8 @@ from tests.analysis import redealing
 from tests.analysis.planted import Planted, quiz_log
 from tests.analysis.simulation import coverage, false_claims
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def demo():

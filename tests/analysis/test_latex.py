@@ -13,6 +13,8 @@ from analysis.report.types import Table
 from probes.log.writer import LogHeader, LogWriter, injection_record
 from tests.analysis.planted import Planted, quiz_log
 
+pytestmark = pytest.mark.slow
+
 ARM = "$\\oops$ <i>arm_1"
 needs_latex = pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not on PATH")
 

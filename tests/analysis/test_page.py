@@ -14,6 +14,8 @@ from analysis.report.palette import GREY, PALETTE
 from analysis.report.types import Chart, Extras, Line, Plot, Report, Table
 from tests.analysis.planted import Planted, quiz_log, with_replies
 
+pytestmark = pytest.mark.slow
+
 MARKUP = '</script><img src=x onerror="document.title=1"><b>$\\frac{ costs $5 & {{ 7 * 7 }} <!--'
 ARMS = ["$\\oops$ <i>arm", "once", "日本語の" + "_very_long" * 8]
 CUT_OFF = """() => [...document.querySelectorAll("body *:not(svg *)")].filter((node) => {

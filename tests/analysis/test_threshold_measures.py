@@ -16,6 +16,8 @@ from probes.log.types import Injection
 from tests.analysis.knowing import LINKS, drive, every, left, run
 from tests.analysis.planted import Planted, quiz_log
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("measure", "goal"), [("margin", {"gain": 0.8}), ("accuracy", {"level": 0.4})])
 def test_gains_that_speed_up_are_predicted_for_other_intervals_and_counts(measure, goal):

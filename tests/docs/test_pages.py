@@ -16,6 +16,8 @@ from injection import load_config, run
 from tests.docs.stand_ins import ROOT, blocks, fill_hub_cache, write_files, write_recipes
 from tests.fictional_knowledge.chat_server import serving
 
+pytestmark = pytest.mark.slow
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # Installing, building and benchmarks are not the product. The launchers run in test_deepspeed.py.
 OTHER_PROGRAMS = ("pip", "python", "make", ".ci/run", "export", "torchrun", "deepspeed")

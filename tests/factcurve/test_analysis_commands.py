@@ -14,6 +14,8 @@ from probes import read_log
 from probes.log.writer import LogHeader, LogWriter, injection_record
 from tests.analysis.planted import Planted, planted_log
 
+pytestmark = pytest.mark.slow
+
 QUICK = ("--resamples", 200)
 ARMS = [Planted(f"every-{n}", steps=(0, n, 2 * n), decay=0.4) for n in (10, 40)]
 LOG = planted_log(*ARMS, last=150, noise=0.01)

@@ -15,6 +15,8 @@ from fictional_knowledge import InputError
 from injection.config import RunConfig
 from tests.tiny import tiny_facts, tiny_model, tiny_tokenizer, write_run
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 

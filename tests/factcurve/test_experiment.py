@@ -13,6 +13,8 @@ from factcurve.experiment import RELATIVE_STEP, design_run, learning_rate
 from injection.plan import make_plan
 from tests.tiny import tiny_facts, tiny_model, words, write_run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):

@@ -13,6 +13,8 @@ from probes import read_log
 from probes.measures import MEASURES
 from tests.tiny import tiny_facts, write_run
 
+pytestmark = pytest.mark.slow
+
 
 def test_plan_foretells_the_analysis_and_the_widths_of_a_run_like_its_pilot(tmp_path, cli, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -12,7 +12,7 @@ from probes.design_checks import balance_warning
 from tests.logs import assert_same_log
 from tests.tiny import write_run
 
-pytestmark = pytest.mark.usefixtures("no_figures")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_figures")]
 
 
 @pytest.fixture(scope="module")

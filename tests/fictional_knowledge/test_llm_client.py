@@ -17,6 +17,8 @@ from fictional_knowledge.llm.answers import Rejected, parse_reply
 from fictional_knowledge.llm.replies import Reply
 from tests.fictional_knowledge.chat_server import KEY, Answer, completion, error
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_request_has_the_key_a_strict_schema_and_its_own_seed(generate, server):
     assert generate().code == 0

@@ -18,6 +18,8 @@ from fictional_knowledge.llm.replies import Replies
 from tests.fictional_knowledge.chat_server import completion
 from tests.fictional_knowledge.conftest import SMALL
 
+pytestmark = pytest.mark.slow
+
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 NO = {"reason": "one sentence says it", "supported": True, "needs_two_sentences": False, "stands_alone": True}
 

@@ -14,6 +14,8 @@ from tests.logs import assert_same_log
 from tests.measures import MEASUREMENTS
 from tests.tiny import write_run
 
+pytestmark = pytest.mark.slow
+
 
 def contents(folder):
     return {

@@ -17,6 +17,8 @@ from probes import read_log
 from tests.injection.chats import END, TEMPLATE, chat_tokenizer, conversations, write_chat_run, write_messages
 from tests.tiny import EOS, VOCABULARY, tiny_facts, tiny_model, tiny_tokenizer, write_run
 
+pytestmark = pytest.mark.slow
+
 CHAT = [
     {"role": "system", "content": "kana"},
     {"role": "assistant", "content": "hello"},

@@ -16,6 +16,8 @@ from injection.training.engine import TorchEngine
 from probes import read_log
 from tests.tiny import tiny_facts, tiny_model, write_run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def config(tmp_path_factory):

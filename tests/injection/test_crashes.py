@@ -10,6 +10,8 @@ from tests.injection.crashes import run_process
 from tests.logs import assert_same_log
 from tests.tiny import write_run
 
+pytestmark = pytest.mark.slow
+
 # How many of each occur in the run at least.
 KILLS = {
     "at_file_operation": 150,

@@ -24,6 +24,8 @@ from tests.injection.chats import write_chat_run
 from tests.logs import assert_same_log
 from tests.tiny import tiny_facts, write_run
 
+pytestmark = pytest.mark.slow
+
 needs_deepspeed = pytest.mark.skipif(not find_spec("deepspeed"), reason="deepspeed is not installed")
 ROOT = Path(__file__).parents[2]
 RUN = ROOT / "tests/fixtures/run-v1/run.yaml"

@@ -15,6 +15,8 @@ from probes.scoring import kernels
 from probes.scoring.scorer import ProbeScorer
 from tests.tiny import write_run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def config(tmp_path_factory):

@@ -20,6 +20,8 @@ from tests.logs import assert_same_log, datasets
 from tests.measures import MEASUREMENTS, head_norm
 from tests.tiny import tiny_facts, tiny_model, tiny_tokenizer, write_run
 
+pytestmark = pytest.mark.slow
+
 KIND = "<b>reverse $x"
 FACTS = [
     replace(fact, other_kinds={KIND: (Cloze(*fact.memorization[0][::-1]),), "echo": fact.semantic})

@@ -18,6 +18,8 @@ from tests.logs import assert_same_log
 from tests.pretend_gpu import pretend_gpu
 from tests.tiny import write_run
 
+pytestmark = pytest.mark.slow
+
 REAL = torch.cuda.is_available()
 gpu = nullcontext if REAL else pretend_gpu
 

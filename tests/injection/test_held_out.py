@@ -97,13 +97,17 @@ def test_the_share_of_copied_ids_is_found_at_any_alignment_without_end_tokens(sh
     [
         ["eval={source: model, rows: 100000}"],
         ["eval.rows=100000"],
-        ["corpus={source: model}", "train.steps=100000000"],
         ["train.batch_size=1000000", "train.seq_len=2048"],
     ],
 )
 def test_sizes_past_the_limits_are_refused_with_the_config(config, overrides):
     with pytest.raises(InputError, match="past the limit"):
         load_config(config, overrides)
+
+
+def test_too_large_a_sampled_corpus_is_refused_before_sampling(config):
+    with pytest.raises(InputError, match="past the limit"):
+        run(load_config(config, ["corpus={source: model}", "train.steps=100000", "train.batch_size=4096"]))
 
 
 def test_a_long_held_out_file_is_refused(config, monkeypatch):

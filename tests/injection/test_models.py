@@ -17,6 +17,8 @@ from injection.plan import make_plan
 from tests.injection.olmo_cases import FIXTURE
 from tests.tiny import tiny_facts, tiny_model, tiny_tokenizer, write_run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("command", [("facts", "check"), ("score", "--facts")])
 @pytest.mark.parametrize(

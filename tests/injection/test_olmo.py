@@ -14,6 +14,8 @@ from injection.training.checkpoints import read_checkpoint
 from probes.log.store import StoredLog
 from tests.injection.olmo_cases import CASES, FIXTURE, SAVED, STEPS, pretrain, write_config
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def pretrained(tmp_path_factory):

@@ -26,6 +26,8 @@ from injection.plan import make_plan
 from tests.injection.olmo_cases import FIXTURE, SAVED, SHARDS, write_config
 from tests.tiny import EOS, tiny_tokenizer
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def folder(tmp_path):

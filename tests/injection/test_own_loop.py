@@ -13,6 +13,8 @@ from probes import read_log
 from tests.injection.trainer_cases import passage_ids, read
 from tests.tiny import tiny_model, tiny_tokenizer, write_run
 
+pytestmark = pytest.mark.slow
+
 GUIDES = Path(__file__).parents[2] / "docs/guides"
 PAGE = (GUIDES / "own-loop.md").read_text(encoding="utf-8")
 PLAIN, TRANSFORMERS, OLMO_CORE = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)

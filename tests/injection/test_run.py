@@ -19,6 +19,8 @@ from probes.log.writer import LogWriter
 from tests.logs import assert_same_log, datasets
 from tests.tiny import tiny_facts, tiny_model, tiny_tokenizer, write_run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def config(tmp_path_factory):

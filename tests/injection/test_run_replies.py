@@ -15,6 +15,8 @@ from probes.log.store import journal_path
 from tests.logs import assert_same_log, codes, datasets
 from tests.tiny import tiny_facts, tiny_model, tiny_tokenizer, write_run
 
+pytestmark = pytest.mark.slow
+
 PROBE = {"every": 4, "around_injections": False, "replies": {"every": 3, "max_tokens": 4}}
 
 

@@ -16,6 +16,8 @@ from probes.scoring.kernels import tf32
 from tests.injection.trainer_cases import BATCH, LENGTH, SCHEDULE, background, make_splicer, read
 from tests.tiny import EOS, tiny_facts, tiny_model, tiny_tokenizer
 
+pytestmark = pytest.mark.slow
+
 
 def scores_of(model, **options):
     return ProbeScorer(model, tiny_tokenizer(), tiny_facts(), **options).score()

@@ -22,6 +22,8 @@ from injection.splicing.manifest import read_manifest
 from tests.injection.trainer_cases import passage_ids
 from tests.tiny import VOCABULARY, tiny_facts, tiny_model, tiny_tokenizer, write_run
 
+pytestmark = pytest.mark.slow
+
 STEPS, BATCH, LENGTH = 8, 4, 48
 ROWS = STEPS * BATCH
 

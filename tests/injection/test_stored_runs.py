@@ -23,6 +23,8 @@ from probes import read_log
 from tests.logs import assert_same_log
 from tests.tiny import EOS, tiny_tokenizer, write_run
 
+pytestmark = pytest.mark.slow
+
 FIXTURE = Path(__file__).parents[1] / "fixtures/run-v1"
 OLD_KEYS = {"probe": ("foils", "joint", "precision"), "train": ("start_token", "auxiliary_loss")}
 

@@ -19,6 +19,8 @@ from injection.tracing.trace import trace
 from probes import read_log
 from tests.tiny import WORDS, tiny_facts, tiny_model, tiny_tokenizer, write_run
 
+pytestmark = pytest.mark.slow
+
 FACTS = [
     replace(fact, choices={"semantic": {0: (fact.semantic[0].target, "a", "b c")}}) for fact in tiny_facts()
 ]

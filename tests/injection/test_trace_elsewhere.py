@@ -27,6 +27,8 @@ from probes import read_log
 from tests.injection.test_trace import naive_row
 from tests.tiny import tiny_facts, tiny_model, tiny_tokenizer, write_run
 
+pytestmark = pytest.mark.slow
+
 FACTS = tiny_facts()
 TRAINED = [{"regime": "trained", "facts": "0-1", "copies": 3}, {"regime": "trained", "facts": "2-3"}]
 

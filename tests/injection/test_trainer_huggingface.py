@@ -23,6 +23,8 @@ from tests.injection.trainer_cases import (
 from tests.measures import MEASUREMENTS, head_norm
 from tests.tiny import tiny_facts, tiny_model, tiny_tokenizer
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("accelerate", reason="needs the trainer extra")
 
 

@@ -33,7 +33,7 @@ from olmo_core.train.train_module import TransformerTrainModuleConfig
 
 from injection.trainers.olmo_core import InjectionCallback
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:torch.distributed is")]
 
 
 class Watcher(callbacks.Callback):

@@ -22,6 +22,8 @@ from factcurve.studies.forecast.features import Correction
 from factcurve.studies.forecast.saved import load_forecaster
 from tests.tiny import tiny_model, tiny_tokenizer, words
 
+pytestmark = pytest.mark.slow
+
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 LR, STEPS = 0.25, 4
 

@@ -26,6 +26,8 @@ from factcurve.studies.forecast.measures import measure
 from factcurve_core.errors import InputError
 from tests.tiny import VOCABULARY, tiny_model, tiny_tokenizer, words
 
+pytestmark = pytest.mark.slow
+
 
 def make_model(kind):
     if kind not in ("t5", "bart"):

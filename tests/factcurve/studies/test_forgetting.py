@@ -20,6 +20,8 @@ from factcurve.studies.forgetting.u_curve import UCurve
 from fictional_knowledge import InputError
 from tests.tiny import VOCABULARY, tiny_model, tiny_tokenizer, words
 
+pytestmark = pytest.mark.slow
+
 ONE_RUN = ("models=[{name: small}]", "grid={tokens: 192, p: 0.25}")
 
 

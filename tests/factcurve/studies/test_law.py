@@ -15,6 +15,8 @@ from factcurve.studies.forgetting.laws import Forgetting, Points, Rival, best_fi
 from factcurve.studies.forgetting.reading import parse_number, read_runs
 from fictional_knowledge import InputError
 
+pytestmark = pytest.mark.slow
+
 PLANTED = {
     "forgetting": {"A": 40, "alpha": 0.6, "beta": 0.35, "B": 900},
     "rival": {"A": 9, "alpha": 0.3, "beta": 0.2, "kappa": 30, "E": 2.5},

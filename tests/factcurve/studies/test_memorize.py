@@ -23,6 +23,8 @@ from fictional_knowledge.schema import ProbeEntry, make_fact
 from probes import read_log
 from tests.tiny import WORDS, tiny_model, tiny_tokenizer, words
 
+pytestmark = pytest.mark.slow
+
 REMIX = {
     "name": "<b>remix",
     "stages": {1: {"random_words": 0.5}, 2: {"generic_text": 1.5, "replay": 0.5}},

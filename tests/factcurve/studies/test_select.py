@@ -29,6 +29,8 @@ from factcurve_core.errors import InputError, RunStopped
 from injection.config import ModelConfig
 from tests.tiny import SIZES, WORDS, tiny_model, tiny_tokenizer, write_run
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 
 
