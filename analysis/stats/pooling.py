@@ -38,6 +38,8 @@ def pool_estimates(estimates: Sequence[Estimate], rng: np.random.Generator) -> E
     """
     if len(estimates) == 1:
         return estimates[0]
+    from scipy.special import stdtrit  # slow to import
+
     mean, seeds = average(estimates), len(estimates)
     if mean.draws is None or any(math.isnan(item.low) for item in estimates):
         return Estimate(mean.value)
@@ -51,9 +53,10 @@ def pool_estimates(estimates: Sequence[Estimate], rng: np.random.Generator) -> E
     quartiles = np.nanpercentile(moves - moves.mean(0), [25, 75], axis=1)
     explained = (((quartiles[1] - quartiles[0]) / 1.349) ** 2).sum() / (seeds - 1)
     excess = max(0.0, float(table[:, 0].var(ddof=1) - explained))
-    return estimate(
-        mean.draws + np.r_[0, math.sqrt(excess / seeds) * rng.standard_t(seeds - 1, moves.shape[1])]
-    )
+    # Student's t has heavy tails with few seeds. Its quantiles, shuffled, give steadier ends than random draws.
+    count = moves.shape[1]
+    effects = rng.permutation(stdtrit(seeds - 1, np.arange(1, count + 1) / (count + 1)))
+    return estimate(mean.draws + np.r_[0, math.sqrt(excess / seeds) * effects])
 
 
 class Pool:

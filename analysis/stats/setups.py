@@ -22,14 +22,22 @@ def divide(results: Sequence[Analysis], labels: Sequence[str | None], pool: bool
         recipe = _recipe(result) if pool else None
         pools[("label", label) if label else ("recipe", recipe or str(number))].append(result)
     labelled, given = {}, {key for how, key in pools if how == "label"}
-    names = _names([runs[0].source for runs in pools.values()])
+    names = _names([_home(runs) for runs in pools.values()])
     for number, (((how, key), runs), name) in enumerate(zip(pools.items(), names, strict=True), 1):
-        if len(runs) > 1:
+        if len(runs) > 1 and _home(runs) == runs[0].source:
             name += f" +{len(runs) - 1}"
         if name in given:
             name += f" ({number})"
         labelled[key if how == "label" else name] = runs
     return labelled
+
+
+def _home(runs: Sequence[Analysis]) -> str:
+    """The path that a set-up is named after: a sweep's folder for its seeds, or else the first log."""
+    first = Path(runs[0].source).parent
+    if len(runs) > 1 and first.name.startswith("seed-"):
+        return str(first.parent)
+    return runs[0].source
 
 
 def hash_of(result: Analysis, what: str) -> str | None:
