@@ -182,7 +182,8 @@ def _describe(config: RunConfig, plan: Plan, clozes: int, seconds: float) -> str
     train, lines = config.train, []
     if clozes:
         lines.append(
-            f"Added {clozes:,} clozes from the statements, since a base model cannot answer bare questions."
+            f"Added {clozes:,} clozes from the statements, since a base model cannot answer bare questions. "
+            "Their kind is 'memorization', and questions of the kind 'probe' become 'question'."
         )
     arms = ", ".join(f"{len(arm.facts):,} {arm.name}" for arm in plan.splicer.arms)
     dealt = f", dealt at random with seed {config.seed}" if config.assign == "random" else ""

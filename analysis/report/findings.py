@@ -274,6 +274,8 @@ def _lost(result: Analysis, risen: Sequence[Verdict]) -> Iterator[str]:
         f"By step {result.log.steps[-1]:,}, the fall in {evidence.name} on {probes_of(kind)} is "
         f"{fall}, in {evidence.unit}."
     )
+    if any(group.lost.value < 0 for group in alike):
+        sentences.append("A negative fall is a further rise.")
     if shown.is_share:
         ends = _by_arm(result, [verdict.shown for verdict in headline], "end", shown.level)
         sentences.append(f"There, {shown.name} ends at {ends}.")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from analysis.stats.bootstrap import Resampler, centred, nanmean, ratio
-from analysis.stats.estimates import Band, Error, Estimate, of_errors, student, welch
+from analysis.stats.estimates import ROUNDING, Band, Error, Estimate, of_errors, student, welch
 from analysis.stats.timing import StepIndex
 
 
@@ -88,6 +88,15 @@ def level(probes: Probes, values: np.ndarray, is_share: bool) -> Estimate:
     band = level_band(probes, values[:, None], is_share)
     estimate = mean_of(probes, values[:, None]).estimate()
     return replace(estimate, value=band.value.item(), low=band.low.item(), high=band.high.item())
+
+
+def share_change(change: Estimate, facts: int) -> Estimate:
+    """If all facts changed alike, there is no spread to go by. Use Wilson's bound on the share that might not."""
+    if not change.high - change.low < ROUNDING:
+        return change
+    pull = float(student(facts - 1)) ** 2 / facts
+    half = pull / (1 + pull)
+    return replace(change, low=change.value - half, high=change.value + half)
 
 
 class Changes(NamedTuple):

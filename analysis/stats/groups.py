@@ -9,7 +9,7 @@ import numpy as np
 
 from analysis.stats import raw
 from analysis.stats.bootstrap import inside_fences, nanmean
-from analysis.stats.changes import Compared, Probes, level
+from analysis.stats.changes import Compared, Probes, level, share_change
 from analysis.stats.corrected import Facts
 from analysis.stats.decay import MIN_POINTS
 from analysis.stats.design import final_gain_notes
@@ -48,6 +48,9 @@ def _group(prepared: PreparedLog, cell: Cell) -> Group:
         estimates["change"] = alone.gain(cell.final_changes(alone))
         if cell.controls:
             estimates["final_gain"] = cell.compared.gain(cell.final_changes(cell.compared))
+    if measure.is_share:
+        for name in estimates.keys() & {"change", "final_gain"}:
+            estimates[name] = share_change(estimates[name], probes.facts)
     if measure.needs == "ranks" and prepared.log.first_rank is not None:
         estimates |= _median_ranks(probes, prepared.log.first_rank[cell.end_rows][:, probes.columns])
     related = {other for fact in timing.schedule_of for other in prepared.versions.others(fact)}
@@ -71,6 +74,9 @@ def _group(prepared: PreparedLog, cell: Cell) -> Group:
     if not prepared.is_injected(cell):
         return group
     peak, read_at = _peak_and_loss(cell)
+    if measure.is_share:
+        for name in peak.keys() & {"peak_gain", "lost"}:
+            peak[name] = share_change(peak[name], probes.facts)
     if group.replaced:
         peak.pop("lost", None)
     return replace(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from analysis.stats.changes import Probes, level, level_band, mean_of
+from analysis.stats.changes import Probes, level, level_band, mean_of, share_change
 from analysis.stats.curves import Curve
 from analysis.stats.design import trained_facts
 from analysis.stats.prepared import PreparedLog
@@ -100,7 +100,7 @@ def find_leakage(prepared: PreparedLog) -> tuple[Curve, ...]:
             estimates = {
                 "start": level(probes, scores[:, first], True),
                 "end": level(probes, scores[:, last], True),
-                "change": change.estimate(last),
+                "change": share_change(change.estimate(last), probes.facts),
             }
             group = Group(
                 timing.arm.name, timing.arm.regime, kind, measure, estimates, probes.facts, len(columns)

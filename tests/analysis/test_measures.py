@@ -150,6 +150,9 @@ def test_a_share_of_0_has_an_interval_that_is_not_empty(quiz):
     result = analyze(replace(quiz, greedy=np.zeros_like(quiz.greedy)), QUICK)
     end = row(result, "once", "greedy").get("end")
     assert (end.value, end.low) == (0, 0) and 0.1 < end.high < 0.3
+    group = row(result, "once", "greedy")
+    for gain in (group.final_gain, group.peak_gain, group.lost):
+        assert (gain.low, gain.value, gain.high) == pytest.approx((-end.high, 0, end.high))
 
 
 def test_a_log_says_what_it_lacks(quiz):
