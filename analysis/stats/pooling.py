@@ -197,4 +197,6 @@ class Pooled(Analysis):
             [(seed.curve.value, seed.curve.low, seed.curve.high) for seed in same]
         ).swapaxes(0, 1)
         curve = Band(value.mean(0), low.min(0), high.max(0))
-        return replace(same[0], curve=curve, copies=np.mean([update.copies for update in same], 0), **means)
+        copies = np.mean([update.copies for update in same], 0)
+        peak_step = round(np.mean([update.peak_step for update in same]))  # each seed is read at its own peak
+        return replace(same[0], curve=curve, copies=copies, peak_step=peak_step, **means)
