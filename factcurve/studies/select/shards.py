@@ -25,7 +25,7 @@ def documents(source: Text, setting: str) -> Iterator[str]:
     """Yield the documents that `source` names, or refuse it if there are none."""
     texts: Iterable[str]
     if source.facts:
-        texts = (fact.passage for fact in load_facts(source.facts, source.split))
+        texts = (fact.passage for fact in load_facts(source.facts, source.split) if fact.passage)
     else:
         texts = iter_documents(
             source.path, field=source.field, split=source.split, name=source.name, unit=source.unit

@@ -333,6 +333,14 @@ def test_an_interrupted_evaluation_resumes_to_the_same_losses(files, tmp_path, m
     assert evaluate(tmp_path / "parts") == whole and seen[:5] == [1, 2, 3, 3, 4]
 
 
+def test_facts_with_no_passage_are_no_documents(tmp_path):
+    probes = [{"kind": "probe", "input": "Ilo Tarn was born in", "target": "Oslo"}]
+    facts = [{"train_context": text, "probes": probes} for text in ("", "Ilo Tarn was born in Oslo.")]
+    (tmp_path / "facts.json").write_text(json.dumps(facts))
+    found = shards.documents(Text(facts=str(tmp_path / "facts.json")), "task")
+    assert list(found) == ["Ilo Tarn was born in Oslo."]
+
+
 def test_facts_can_be_the_task(files):
     passages = list(shards.documents(Text(facts=str(files[0] / "facts.json"), skip=1, limit=2), "task"))
     assert passages == [
