@@ -96,7 +96,8 @@ def share_change(change: Estimate, facts: int) -> Estimate:
         return change
     pull = float(student(facts - 1)) ** 2 / facts
     half = pull / (1 + pull)
-    return replace(change, low=change.value - half, high=change.value + half)
+    limit = max(1, abs(change.value))  # net of the controls, a change can pass 1
+    return replace(change, low=max(change.value - half, -limit), high=min(change.value + half, limit))
 
 
 class Changes(NamedTuple):
