@@ -1,5 +1,5 @@
 # What do later people do to earlier ones? With --set schedule.2.start=300 the later people never come.
-# docs/results/threshold.md has the commands and results.
+# Run knowing-primer.yaml first, then compare the two settings with --measure margin.
 #   factcurve facts generate --backend biography -n 1800 --no-mentors --seed 4 --out crowd.json
 out: runs/knowing-interference
 assign: random

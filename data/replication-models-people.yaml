@@ -1,4 +1,4 @@
-# Model size and pretraining stage, on biographies. docs/results/replication.md has the commands and results.
+# Model size and pretraining stage, on biographies. Use it as replication-models.yaml says.
 #   factcurve facts generate --backend biography -n 1064 --paraphrases 11 --no-mentors --seed 3 --out people.json
 out: runs/models-people
 assign: random

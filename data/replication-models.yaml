@@ -1,4 +1,5 @@
-# Model size and pretraining stage, on the published facts. docs/results/replication.md has the commands and results.
+# Model size and pretraining stage, on the published facts. Sweep it with other values of model.name or model.revision,
+# and compare the sweeps. Give each model a train.lr at which its held-out loss rises about as much as the others'.
 out: runs/models
 assign: random
 model: {name: EleutherAI/pythia-14m}

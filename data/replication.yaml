@@ -1,4 +1,4 @@
-# Regime, probe kind and batch size, on the published facts. docs/results/replication.md has the commands and results.
+# Regime and probe kind, on the published facts. docs/results/replication.md has the commands and results.
 out: runs/published
 assign: random
 model: {name: EleutherAI/pythia-14m, revision: step3000}
