@@ -93,6 +93,6 @@ def test_a_lost_flag_key_or_name_would_be_found():
         "python: probes.gone",
         "python: probes.ProbeLog.gone",
         "python: probes.read_log(_, gone=)",
-        "python: fictional_knowledge.check_facts(_, _)",
+        "python: fictional_knowledge.check_facts(_, _, _)",
     ]
     assert missing(lost) == lost
