@@ -48,11 +48,17 @@ def _group(prepared: PreparedLog, cell: Cell) -> Group:
         estimates["change"] = alone.gain(cell.final_changes(alone))
         if cell.controls:
             estimates["final_gain"] = cell.compared.gain(cell.final_changes(cell.compared))
-    if measure.is_share:
-        for name in estimates.keys() & {"change", "final_gain"}:
-            estimates[name] = share_change(estimates[name], probes.facts)
     if measure.needs == "ranks" and prepared.log.first_rank is not None:
         estimates |= _median_ranks(probes, prepared.log.first_rank[cell.end_rows][:, probes.columns])
+    read_at = None
+    if prepared.is_injected(cell):
+        peak, read_at = _peak_and_loss(cell)
+        estimates |= peak
+    if design.is_replaced(timing):
+        estimates.pop("lost", None)
+    if measure.is_share:
+        for name in estimates.keys() & {"change", "final_gain", "peak_gain", "lost"}:
+            estimates[name] = share_change(estimates[name], probes.facts)
     related = {other for fact in timing.schedule_of for other in prepared.versions.others(fact)}
     counts = [len(prepared.log.probes[column].choices) for column in probes.columns]
     group = Group(
@@ -73,15 +79,8 @@ def _group(prepared: PreparedLog, cell: Cell) -> Group:
     )
     if not prepared.is_injected(cell):
         return group
-    peak, read_at = _peak_and_loss(cell)
-    if measure.is_share:
-        for name in peak.keys() & {"peak_gain", "lost"}:
-            peak[name] = share_change(peak[name], probes.facts)
-    if group.replaced:
-        peak.pop("lost", None)
     return replace(
         group,
-        estimates=estimates | peak,
         encounters=timing.at.shape[1],
         interval=timing.interval,
         copies=design.mean_copies(timing),
