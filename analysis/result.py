@@ -7,11 +7,11 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from analysis.report.charts import run_plots
 from analysis.report.comparison import comparison_csv
 from analysis.report.export import csv_tables
 from analysis.report.findings import run_findings
 from analysis.report.methods import methods_paragraph
+from analysis.report.plots import run_plots
 from analysis.stats import run
 from analysis.stats.comparison import Comparison
 from analysis.stats.settings import Settings

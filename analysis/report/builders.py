@@ -10,10 +10,10 @@ import numpy as np
 
 from analysis.report import comparison, export, tables
 from analysis.report.about import about_run
-from analysis.report.charts import MANY_ARMS, run_plots, sweep_plot
 from analysis.report.files import check_folder, figure_files, save_report
 from analysis.report.findings import caveats, run_findings
 from analysis.report.methods import comparison_methods, methods_paragraph, threshold_methods
+from analysis.report.plots import CROWDED_ARMS, run_plots, sweep_plot
 from analysis.report.published import published_tables
 from analysis.report.thresholds import PREDICTIONS, threshold_findings, threshold_tables, thresholds_object
 from analysis.report.types import Extras, Plot, Report, Table
@@ -56,7 +56,7 @@ def _unsaid(sentences: Iterable[str], said: Sequence[str]) -> list[str]:
 
 def _default_thresholds(result: Analysis) -> Thresholds | None:
     """Those that a run's page shows unasked."""
-    if result.settings.between or result.measure.is_share or len(result.arms) > MANY_ARMS:
+    if result.settings.between or result.measure.is_share or len(result.arms) > CROWDED_ARMS:
         return None
     if not any(group.injected for group in result.groups):
         return None

@@ -2,14 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from analysis.report.palette import GREY, PALETTE, styles
-from analysis.report.types import Chart, Line, Plot
+from analysis.report.types import Chart, Line
 from analysis.report.wording import Scale
 from analysis.stats import curves
 from analysis.stats.estimates import Band, Estimate
@@ -17,11 +16,10 @@ from analysis.stats.results import Group
 from analysis.stats.run import Analysis
 from analysis.threshold.answers import Thresholds
 from probes.log.types import EVAL_LOSS, regime_named
-from probes.measures import ACCURACY, LOGPROB, MEASURES, SPECIFIC, Measure
+from probes.measures import MEASURES, Measure
 
 Panels = dict[str, list[Line]]
 BLACK = PALETTE[-1]
-MANY_ARMS = 12  # past this, a report has fewer figures, and thresholds only if it is given them
 
 
 def estimates(name: str, x: Iterable[float], points: Sequence[Estimate], **style: Any) -> Line:
@@ -96,6 +94,14 @@ def _against_steps(
         for role, step, dash in marks:
             lines.append(Line("", [step, step], [floor, high], GREY, marker="|", dash=dash, role=role))
     return Chart(_without_crowded_bands(panels), "step", y_label, percent=shares, limits=(floor, high))
+
+
+def _against_counts(
+    panels: Panels, x_label: str, y_label: str, shares: bool, ticks: Sequence[float]
+) -> Chart:
+    """For copies or spacings: a logarithmic axis with a tick at each one that was tested."""
+    span = limits(panels, [0])
+    return Chart(dict(panels), x_label, y_label, log_x=True, percent=shares, limits=span, ticks=ticks)
 
 
 def _peak_mark(group: Group, statistic: str, colour: str) -> list[Line]:
@@ -261,15 +267,7 @@ def doses(result: Analysis) -> Chart | None:
                 )
     label = {"level": "final", "gain": "final net gain in", "change": "final change in"}[first.quantity]
     label += f" {scale.level_label}"
-    return Chart(
-        dict(panels),
-        "copies of each fact",
-        label,
-        log_x=True,
-        percent=scale.is_share,
-        limits=limits(panels, [0]),
-        ticks=ticks,
-    )
+    return _against_counts(panels, "copies of each fact", label, scale.is_share, ticks)
 
 
 def sweep(result: Analysis, thresholds: Thresholds | None) -> Chart | None:
@@ -293,20 +291,7 @@ def sweep(result: Analysis, thresholds: Thresholds | None) -> Chart | None:
         lines.append(_level("counts as learned", ticks, thresholds.gain))
     scale = Scale.of(result, MEASURES[thresholds.measure])
     label = f"{scale.name} left" if scale.is_share else f"gain left in {scale.level_label}"
-    return Chart(
-        dict(panels),
-        "spacing in steps",
-        label,
-        log_x=True,
-        percent=scale.is_share,
-        limits=limits(panels, [0]),
-        ticks=ticks,
-    )
-
-
-def sweep_plot(result: Analysis, thresholds: Thresholds | None) -> Plot:
-    caption = "What is left one spacing after the last encounter: measured, and predicted from one arm."
-    return Plot("sweep", caption, partial(sweep, result, thresholds))
+    return _against_counts(panels, "spacing in steps", label, scale.is_share, ticks)
 
 
 def loss(result: Analysis) -> Chart | None:
@@ -337,81 +322,3 @@ def measurements(result: Analysis) -> Chart | None:
         if name != EVAL_LOSS and values[0].size <= len(PALETTE)
     }
     return Chart(panels, "step", "") if panels else None
-
-
-def run_plots(result: Analysis, thresholds: Thresholds | None, weight_decay: bool) -> list[Plot]:
-    """The first shows the verdicts' evidence, or the lead where facts are replaced."""
-    measure = result.measure
-    other = LOGPROB if measure is ACCURACY else measure  # accuracy's levels have a figure of their own
-    few = len(result.arms) <= len(PALETTE)
-    bands = "Bars and bands are 95% confidence intervals." if few else "The intervals are in curves.csv."
-    plots: dict[str, tuple[str, Callable[[], Any]]] = {
-        ACCURACY.name: (
-            f"The share of probes whose target is likelier than every wrong choice. {bands}",
-            partial(levels, result, ACCURACY),
-        ),
-        SPECIFIC.name: (
-            f"The part of the gain that belongs to the fact: it does not follow other facts' inputs. {bands}",
-            partial(gain, result, SPECIFIC),
-        ),
-        "gain": (
-            f"The mean change in {measure.label} since the first step. {bands}",
-            partial(gain, result, measure),
-        ),
-        "lead": (
-            f"The new answer's log probability minus the old one's, after the same input. {bands}",
-            partial(lead, result),
-        ),
-        "leakage": (
-            f"The share of untaught facts' probes that get a taught fact's answer instead of their own. {bands}",
-            partial(leakage, result),
-        ),
-        "doses": (
-            "The final value against the copies of each fact, with 95% confidence intervals and a fitted rising curve.",
-            partial(doses, result),
-        ),
-        "final-gain": (
-            f"The {Scale.of(result).final_gain}, with 95% confidence intervals.",
-            lambda: None if few else final_gain(result),
-        ),
-        "levels": (
-            f"The mean {other.label} of every arm, with nothing subtracted. {bands}",
-            partial(levels, result, other),
-        ),
-        "effectivity": (
-            "The gain from one encounter, with 95% confidence intervals. The controls show what noise and drift "
-            "alone give.",
-            partial(effectivity, result),
-        ),
-        "encounters": (f"The gain from each encounter. {bands}", partial(encounters, result)),
-        "retainability-corrected": (
-            "The share of the gain that is left, net of drift and of the bias of a maximum.",
-            partial(retainability, result, True, weight_decay),
-        ),
-        "retainability": (
-            "The share of the gain that is left, as Chang et al. define it.",
-            partial(retainability, result, False, weight_decay),
-        ),
-        "sweep": sweep_plot(result, thresholds)[1:],
-        "loss": ("If the loss on other text moves much, so does every probe.", partial(loss, result)),
-        "measurements": ("The run's own measurements, each on its own steps.", partial(measurements, result)),
-    }
-    first = ACCURACY.name
-    if result.verdicts:
-        shown = result.verdicts[0].shown.measure
-        if shown.needs == "foils":
-            first = SPECIFIC.name
-        elif shown.name in plots:
-            first = shown.name
-        else:
-            first = "gain"
-    if result.updates:
-        first = "lead"
-    # With many arms these are slow to draw, and too crowded to read.
-    crowded = {SPECIFIC.name, "levels", "effectivity", "encounters", "retainability"}
-    left_out = crowded if len(result.arms) > MANY_ARMS else set()
-    return [
-        Plot(name, *plots[name])
-        for name in dict.fromkeys([first, *plots])
-        if name == first or name not in left_out
-    ]
